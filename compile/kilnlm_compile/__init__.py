@@ -1,0 +1,1 @@
+"""The kilnlm compiler: a checkpoint in, an artifact out."""

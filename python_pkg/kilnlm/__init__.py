@@ -1,0 +1,1 @@
+"""Run compiled chat models."""
