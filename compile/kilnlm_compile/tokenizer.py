@@ -1,0 +1,123 @@
+"""Folds a checkpoint's tokenizer files into one tokenizer and one chat template that both runtimes read alike."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+from tokenizers.processors import TemplateProcessing
+
+from kilnlm.errors import KilnError
+from kilnlm.generation import TEMPLATE_FILE, TOKENIZER_FILE
+
+_MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+@dataclass(frozen=True)
+class TokenizerExport:
+    files: dict[str, bytes]
+    special_tokens: dict[str, str]
+    """The chat template's variables, such as `bos_token`."""
+    eos_token_id: int | None
+    size: int
+    """One more than the highest id."""
+
+
+def export_tokenizer(folder: Path) -> TokenizerExport:
+    if not (folder / TOKENIZER_FILE).is_file():
+        raise KilnError(f"{folder} has no {TOKENIZER_FILE}. transformers writes one with `tokenizer.save_pretrained`.")
+    description = _read_json(folder / TOKENIZER_FILE)
+    config = _read_json(folder / "tokenizer_config.json")
+    # As in transformers, the older file counts only where the config does not list its added tokens.
+    legacy = _read_json(folder / "special_tokens_map.json")
+    config = legacy | config if "added_tokens_decoder" in config else config | legacy
+    try:
+        special_tokens = _special_tokens(config)
+        tokenizer = _build(description, config, special_tokens)
+        template = _chat_template(folder, config)
+    except KilnError:
+        raise
+    except Exception as error:  # `tokenizers` raises nothing narrower.
+        raise KilnError(f"The tokenizer files in {folder} are not valid: {error}") from error
+    files = {TOKENIZER_FILE: tokenizer.to_str().encode()}
+    if template:
+        files[TEMPLATE_FILE] = template.encode()
+    eos_token_id = tokenizer.token_to_id(special_tokens["eos_token"]) if "eos_token" in special_tokens else None
+    return TokenizerExport(files, special_tokens, eos_token_id, max(tokenizer.get_vocab().values(), default=-1) + 1)
+
+
+def _build(description: dict[str, Any], config: dict[str, Any], special_tokens: dict[str, str]) -> Tokenizer:
+    portable = {"pre_tokenizer": _portable(description.get("pre_tokenizer")), "truncation": None, "padding": None}
+    tokenizer: Tokenizer = Tokenizer.from_str(json.dumps(description | portable))
+    if getattr(tokenizer.model, "dropout", None):
+        raise KilnError(f"{TOKENIZER_FILE} has BPE dropout on, which makes token ids random. Set `dropout` to null.")
+    _add_tokens(tokenizer, config, special_tokens)
+    if config.get("add_bos_token") is False:
+        tokenizer.post_processor = TemplateProcessing(single="$A")
+    elif config.get("add_bos_token") and (bos := special_tokens.get("bos_token")):
+        tokenizer.post_processor = TemplateProcessing(
+            single=["bos", "$A"], special_tokens=[{"id": "bos", "ids": [tokenizer.token_to_id(bos)], "tokens": [bos]}]
+        )
+    return tokenizer
+
+
+def _add_tokens(tokenizer: Tokenizer, config: dict[str, Any], special_tokens: dict[str, str]) -> None:
+    """Add the tokens that only the config lists, and mark those that it names as special."""
+    for token_id, entry in sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+        if tokenizer.id_to_token(int(token_id)) is None:
+            flags = {flag: entry[flag] for flag in _MATCHING_FLAGS if flag in entry}
+            tokenizer.add_tokens([AddedToken(entry["content"], **flags)])
+        if tokenizer.token_to_id(entry["content"]) != int(token_id):
+            raise KilnError(f"tokenizer_config.json and {TOKENIZER_FILE} disagree on the id of {entry['content']!r}.")
+    added = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
+    unnamed = config.get("additional_special_tokens") or config.get("extra_special_tokens") or []
+    for content in [*special_tokens.values(), *(map(_content, unnamed) if isinstance(unnamed, list) else [])]:
+        tokenizer.add_special_tokens([added.get(content, content)])
+
+
+def _portable(step: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The same pre-tokenizer without `Digits`, which in JavaScript misses numerals outside ASCII."""
+    if step and step["type"] == "Sequence":
+        return step | {"pretokenizers": [_portable(inner) for inner in step["pretokenizers"]]}
+    if step and step["type"] == "Digits":
+        pattern = r"\p{N}" if step["individual_digits"] else r"\p{N}+"
+        return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    return step
+
+
+def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
+    extra = config.get("extra_special_tokens")
+    entries = config | extra if isinstance(extra, dict) else config
+    return {
+        name: _content(token)
+        for name, token in sorted(entries.items())
+        if name.endswith("_token") and token and isinstance(token, str | dict)
+    }
+
+
+def _content(token: str | dict[str, str]) -> str:
+    return token if isinstance(token, str) else token["content"]
+
+
+def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
+    if (folder / TEMPLATE_FILE).is_file():
+        return (folder / TEMPLATE_FILE).read_text("utf-8")
+    template = config.get("chat_template")
+    if template is None or isinstance(template, str):
+        return template
+    named: dict[str, str] = {entry["name"]: entry["template"] for entry in template}
+    if "default" not in named:
+        raise KilnError(f"The model's chat templates ({', '.join(named)}) include none named 'default'.")
+    return named["default"]
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    """The object in a file, or an empty one if there is no such file."""
+    try:
+        value = json.loads(path.read_bytes()) if path.is_file() else {}
+    except (OSError, ValueError) as error:
+        raise KilnError(f"Cannot read {path}: {error}") from error
+    if not isinstance(value, dict):
+        raise KilnError(f"{path} does not hold a JSON object.")
+    return value

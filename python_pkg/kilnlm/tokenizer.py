@@ -1,0 +1,116 @@
+"""Text to token ids and back, with control over which text may become a control token."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import takewhile
+
+import tokenizers
+
+from kilnlm.errors import KilnError
+
+# A longer text is measured by its beginning before it is encoded whole.
+_PROBE_CHARACTERS = 1 << 15
+# Random, so that no message holds it, and all digits, so that a template's filters leave it as it is.
+_TAG = str(int.from_bytes(os.urandom(16)))
+_ESCAPED = re.compile(rf"{_TAG}:(\d+);")
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+
+
+class Tokenizer:
+    def __init__(self, tokenizer_json: str, stop_token_ids: Sequence[int], context_length: int) -> None:
+        try:
+            self._library = tokenizers.Tokenizer.from_str(tokenizer_json)
+        except Exception as error:  # The library raises nothing narrower.
+            raise KilnError(f"The model's tokenizer is damaged: {error}") from error
+        self._json = tokenizer_json
+        self._context_length = context_length
+        added = self._library.get_added_tokens_decoder()
+        self._special_ids = {token_id for token_id, token in added.items() if token.special}
+        self._controls: dict[str, int] = {
+            token.content: token_id for token_id, token in added.items() if token.special or token_id in stop_token_ids
+        }
+        # What the tokenizer puts in front of a text: its BOS, or nothing.
+        bare = self._ids(self._library, "a")
+        self._bos = list(takewhile(lambda token_id: token_id not in bare, self._library.encode("a").ids))
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a prompt, with one BOS if the model uses one. Control tokens in the text count as tokens."""
+        return self._with_bos(self._bounded_ids(self._library, text))
+
+    def escape(self, text: str) -> str:
+        """Swap the control tokens in a text for placeholders, which `encode_escaped` reads as plain characters."""
+        return self._control_pattern.sub(lambda match: f"{_TAG}:{self._controls[match[0]]};", text)
+
+    def encode_escaped(self, text: str) -> list[int]:
+        """As `encode`, except that only the control tokens spelled out in the text count as tokens."""
+        if _TAG not in text:
+            ids = self.encode(text)
+            if not self._normalizing_adds_controls(text):
+                return ids
+        aliased = self._control_pattern.sub(lambda match: self._alias(match[0]), text)
+        unescaped = _ESCAPED.sub(lambda match: self._library.id_to_token(int(match[1])), aliased)
+        # The library numbers added tokens by itself, so the two tokenizers agree only on names.
+        names = [self._aliased.id_to_token(token_id) for token_id in self._bounded_ids(self._aliased, unescaped)]
+        for name in names:
+            if name in self._controls and name != getattr(self._library.model, "unk_token", None):
+                raise KilnError(f"A message holds {name}, which this tokenizer can read only as a control token.")
+        return self._with_bos([self._library.token_to_id(name.removeprefix(_TAG)) for name in names])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self._library.decode(ids)
+        return text
+
+    def has_text(self, token_id: int) -> bool:
+        """False for a special token, and for the spare ids with which models pad their vocabulary."""
+        return token_id not in self._special_ids and self._library.id_to_token(token_id) is not None
+
+    def is_fallback_byte(self, token_id: int) -> bool:
+        return _BYTE_TOKEN.fullmatch(self._library.id_to_token(token_id)) is not None
+
+    @cached_property
+    def _control_pattern(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, sorted(self._controls, key=len, reverse=True))) or "(?!)")
+
+    @cached_property
+    def _aliased(self) -> tokenizers.Tokenizer:
+        """The same tokenizer with its control tokens renamed, so that their usual names are ordinary text.
+
+        Encoding the pieces between control tokens apart would not do: the spaces that a piece gains or loses
+        depend on its neighbours.
+        """
+        description = json.loads(self._json)
+        for token in description["added_tokens"]:
+            if token["content"] in self._controls:
+                token.update(content=self._alias(token["content"]), normalized=False)
+        return tokenizers.Tokenizer.from_str(json.dumps(description))
+
+    @staticmethod
+    def _alias(control: str) -> str:
+        return _TAG + control
+
+    def _normalizing_adds_controls(self, text: str) -> bool:
+        """Whether a look-alike, such as a name in full-width letters, would turn into a control token."""
+        normalizer, find = self._library.normalizer, self._control_pattern.findall
+        return normalizer is not None and find(normalizer.normalize_str(text)) != find(text)
+
+    def _with_bos(self, ids: list[int]) -> list[int]:
+        return ids if not ids or ids[: len(self._bos)] == self._bos else self._bos + ids
+
+    def _bounded_ids(self, library: tokenizers.Tokenizer, text: str) -> list[int]:
+        size = _PROBE_CHARACTERS
+        while size < len(text):
+            # Twice the context, because cutting a text can add tokens at the cut.
+            if len(self._ids(library, text[:size])) > 2 * self._context_length:
+                raise KilnError(f"The prompt is far longer than the model's context of {self._context_length} tokens.")
+            size *= 2
+        return self._ids(library, text)
+
+    @staticmethod
+    def _ids(library: tokenizers.Tokenizer, text: str) -> list[int]:
+        if re.search("[\ud800-\udfff]", text):
+            raise KilnError("The prompt is not valid Unicode: it holds a lone surrogate.")
+        ids: list[int] = library.encode(text, add_special_tokens=False).ids
+        return ids

@@ -1,0 +1,100 @@
+/** From a prompt and options to chunks of text, over any source of token ids. */
+
+import type { Manifest } from "../artifact.ts";
+import { KilnError } from "../errors.ts";
+import { describe, type GenerateOptions, inRange, resolveOptions, type Sampling, type Settings } from "./options.ts";
+import { ChatTemplate, type Message } from "./template.ts";
+import { TextStream } from "./text.ts";
+import { Tokenizer } from "./tokenizer.ts";
+
+export type { GenerateOptions, Message, Sampling };
+
+export type TokenIds = readonly number[] | Int32Array | Uint32Array;
+
+export interface Chunk {
+  text: string;
+  token_ids: number[];
+  finish_reason: "stop" | "length" | null;
+}
+
+export interface TokenSource {
+  /** Yield exactly `maxTokens` ids. */
+  generate(prompt: number[], sampling: Sampling, maxTokens: number): AsyncIterable<number>;
+}
+
+export class Generator {
+  readonly #manifest: Manifest;
+  readonly #tokenizer: Tokenizer;
+  readonly #chatTemplate: string | null;
+  readonly #source: TokenSource;
+  #template?: ChatTemplate;
+
+  constructor(manifest: Manifest, tokenizerJson: string, chatTemplate: string | null, source: TokenSource) {
+    this.#manifest = manifest;
+    this.#tokenizer = new Tokenizer(tokenizerJson, manifest.stop_token_ids, manifest.context_length);
+    this.#chatTemplate = chatTemplate;
+    this.#source = source;
+  }
+
+  get template(): ChatTemplate {
+    if (this.#chatTemplate === null) {
+      throw new KilnError("This model has no chat template, so it cannot chat. It can still continue a plain prompt.");
+    }
+    this.#template ??= new ChatTemplate(this.#chatTemplate, this.#manifest.special_tokens, this.#tokenizer);
+    return this.#template;
+  }
+
+  encodeChat(messages: readonly Message[]): number[] {
+    return this.template.encode(messages);
+  }
+
+  /** A copy of the ids, if they are in the vocabulary and fit the context. */
+  checkIds(ids: TokenIds): number[] {
+    const { context_length, spec } = this.#manifest;
+    if (!(Array.isArray(ids) || ids instanceof Int32Array || ids instanceof Uint32Array)) {
+      throw new KilnError(`Expected a list of token ids, not ${describe(ids)}.`);
+    }
+    if (ids.length === 0) throw new KilnError("The prompt is empty.");
+    if (ids.length > context_length) {
+      throw new KilnError(`The prompt has ${ids.length} tokens, but the model's context holds ${context_length}.`);
+    }
+    const highest = spec.vocab_size - 1;
+    const isToken = inRange(Number.isInteger, 0, highest);
+    for (const id of ids) {
+      if (!isToken(id)) throw new KilnError(`A token id must be an integer from 0 to ${highest}, not ${describe(id)}.`);
+    }
+    return [...ids];
+  }
+
+  /** The ids of a prompt that leaves room for a reply. */
+  encodePrompt(textOrIds: string | TokenIds): number[] {
+    const ids = this.checkIds(typeof textOrIds === "string" ? this.#tokenizer.encode(textOrIds) : textOrIds);
+    if (ids.length === this.#manifest.context_length) {
+      throw new KilnError(`The prompt fills the model's context of ${ids.length} tokens, leaving no room for a reply.`);
+    }
+    return ids;
+  }
+
+  /** Bad input throws here, not at the first chunk. */
+  generate(textOrIds: string | TokenIds, options: GenerateOptions = {}): AsyncGenerator<Chunk> {
+    const settings = resolveOptions(options, this.#manifest.sampling);
+    return this.#chunks(this.encodePrompt(textOrIds), settings);
+  }
+
+  async *#chunks(prompt: number[], settings: Settings): AsyncGenerator<Chunk> {
+    const limit = Math.min(settings.max_tokens, this.#manifest.context_length - prompt.length);
+    const stopIds = settings.ignore_eos ? [] : this.#manifest.stop_token_ids;
+    const stream = new TextStream(this.#tokenizer);
+    let count = 0;
+    for await (const id of this.#source.generate(prompt, settings.sampling, limit)) {
+      if (stopIds.includes(id)) {
+        yield { text: stream.finish(), token_ids: [], finish_reason: "stop" };
+        return;
+      }
+      const text = stream.push(id);
+      yield ++count === limit
+        ? { text: text + stream.finish(), token_ids: [id], finish_reason: "length" }
+        : { text, token_ids: [id], finish_reason: null };
+    }
+  }
+}

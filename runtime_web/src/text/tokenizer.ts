@@ -1,0 +1,155 @@
+/** Text to token ids and back, with control over which text may become a control token. */
+
+import { Tokenizer as Library } from "@huggingface/tokenizers";
+import { KilnError } from "../errors.ts";
+
+// A longer text is measured by its beginning before it is encoded whole.
+const PROBE_CHARACTERS = 1 << 15;
+const BYTE_TOKEN = /^<0x[0-9A-Fa-f]{2}>$/;
+
+interface Description {
+  added_tokens: { content: string }[];
+}
+
+export class Tokenizer {
+  readonly #library: Library;
+  readonly #json: string;
+  readonly #contextLength: number;
+  readonly #specialIds: Set<number>;
+  readonly #controls: Map<string, number>;
+  readonly #controlPattern: RegExp;
+  readonly #bos: number[];
+  // Random, so that no message holds it, and all digits, so that a template's filters leave it as it is.
+  readonly #tag = crypto.getRandomValues(new Uint32Array(4)).join("");
+  #aliased?: Library;
+
+  constructor(tokenizerJson: string, stopTokenIds: number[], contextLength: number) {
+    try {
+      this.#library = new Library(JSON.parse(tokenizerJson), {});
+    } catch (cause) {
+      throw new KilnError(`The model's tokenizer is damaged: ${cause}`, { cause });
+    }
+    this.#json = tokenizerJson;
+    this.#contextLength = contextLength;
+    const added = [...this.#library.get_added_tokens_decoder().values()];
+    this.#specialIds = new Set(added.filter((token) => token.special).map((token) => token.id));
+    const controls = added.filter((token) => token.special || stopTokenIds.includes(token.id));
+    this.#controls = new Map(controls.map((token) => [token.content, token.id]));
+    const longestFirst = [...this.#controls.keys()].sort((a, b) => b.length - a.length);
+    this.#controlPattern = new RegExp(longestFirst.map((name) => name.replace(/\W/g, "\\$&")).join("|") || "(?!)", "g");
+    // What the tokenizer puts in front of a text: its BOS, or nothing.
+    const bare = ids(this.#library, "a");
+    const framed = this.#library.encode("a").ids;
+    this.#bos = bare[0] === undefined ? framed : framed.slice(0, framed.indexOf(bare[0]));
+  }
+
+  /** The ids of a prompt, with one BOS if the model uses one. Control tokens in the text count as tokens. */
+  encode(text: string): number[] {
+    return this.#withBos(this.#boundedIds(this.#library, text));
+  }
+
+  /** Swap the control tokens in a text for placeholders, which `encodeEscaped` reads as plain characters. */
+  escape(text: string): string {
+    return text.replace(this.#controlPattern, (name) => `${this.#tag}:${this.#controls.get(name)};`);
+  }
+
+  /** As `encode`, except that only the control tokens spelled out in the text count as tokens. */
+  encodeEscaped(text: string): number[] {
+    if (!text.includes(this.#tag)) {
+      const encoded = this.encode(text);
+      if (!this.#normalizingAddsControls(text)) return encoded;
+    }
+    const unescaped = text
+      .replace(this.#controlPattern, `${this.#tag}$&`)
+      .replace(new RegExp(`${this.#tag}:(\\d+);`, "g"), (_, id) => this.#name(Number(id)));
+    this.#aliased ??= this.#alias();
+    const encoded = this.#boundedIds(this.#aliased, unescaped);
+    for (const name of this.#aliased.tokenize(unescaped)) {
+      if (this.#controls.has(name) && name !== this.#library.model?.unk_token) {
+        throw new KilnError(`A message holds ${name}, which this tokenizer can read only as a control token.`);
+      }
+    }
+    return this.#withBos(encoded);
+  }
+
+  /** The text of ids for which `hasText` holds. */
+  decode(tokenIds: number[]): string {
+    const names: string[] = [];
+    let run: number[] = [];
+    for (const [index, id] of tokenIds.entries()) {
+      if (!this.isFallbackByte(id)) {
+        names.push(this.#name(id));
+        continue;
+      }
+      run.push(Number.parseInt(this.#name(id).slice(3), 16));
+      if (!this.isFallbackByte(tokenIds[index + 1] ?? -1)) {
+        names.push(decodeRun(run));
+        run = [];
+      }
+    }
+    return this.#library.decoder?.decode(names) ?? names.join(" ");
+  }
+
+  /** False for a special token, and for the spare ids with which models pad their vocabulary. */
+  hasText(id: number): boolean {
+    return !this.#specialIds.has(id) && this.#name(id) !== "";
+  }
+
+  isFallbackByte(id: number): boolean {
+    return BYTE_TOKEN.test(this.#name(id));
+  }
+
+  #name(id: number): string {
+    return this.#library.id_to_token(id) ?? "";
+  }
+
+  /**
+   * The same tokenizer with its control tokens renamed, so that their usual names are ordinary text.
+   * Encoding the pieces between control tokens apart would not do: the spaces that a piece gains or loses depend on
+   * its neighbours.
+   */
+  #alias(): Library {
+    const description: Description = JSON.parse(this.#json);
+    for (const token of description.added_tokens) {
+      if (this.#controls.has(token.content)) {
+        Object.assign(token, { content: this.#tag + token.content, normalized: false });
+      }
+    }
+    return new Library(description, {});
+  }
+
+  /** Whether a look-alike, such as a name in full-width letters, would turn into a control token. */
+  #normalizingAddsControls(text: string): boolean {
+    const find = (within: string) => String(within.match(this.#controlPattern));
+    return find(this.#library.normalizer?.normalize(text) ?? text) !== find(text);
+  }
+
+  #withBos(encoded: number[]): number[] {
+    const complete = encoded.length === 0 || this.#bos.every((id, index) => encoded[index] === id);
+    return complete ? encoded : this.#bos.concat(encoded);
+  }
+
+  #boundedIds(library: Library, text: string): number[] {
+    for (let size = PROBE_CHARACTERS; size < text.length; size *= 2) {
+      // Twice the context, because cutting a text can add tokens at the cut.
+      if (ids(library, text.slice(0, size)).length > 2 * this.#contextLength) {
+        throw new KilnError(`The prompt is far longer than the model's context of ${this.#contextLength} tokens.`);
+      }
+    }
+    if (!text.isWellFormed()) throw new KilnError("The prompt is not valid Unicode: it holds a lone surrogate.");
+    return ids(library, text);
+  }
+}
+
+function ids(library: Library, text: string): number[] {
+  return library.encode(text, { add_special_tokens: false }).ids;
+}
+
+/** One U+FFFD for each byte of a run that is not UTF-8, as in Python. The JavaScript library has a rule of its own. */
+function decodeRun(bytes: number[]): string {
+  try {
+    return new TextDecoder("utf-8", { fatal: true, ignoreBOM: true }).decode(Uint8Array.from(bytes));
+  } catch {
+    return "\ufffd".repeat(bytes.length);
+  }
+}
