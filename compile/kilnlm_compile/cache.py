@@ -1,0 +1,56 @@
+"""Keeps compiled checkpoints in the user's cache folder, for commands that take a model in place of an artifact."""
+
+import hashlib
+import os
+import platform
+import shutil
+from importlib.metadata import version
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+import kilnlm
+from kilnlm.artifact import Artifact
+from kilnlm.errors import KilnError
+from kilnlm_compile import progress
+from kilnlm_compile.pipeline import compile_model
+from kilnlm_compile.source import SMALL_FILES, locate
+
+TOOLCHAIN = ("apache-tvm", "numpy", "tokenizers", "ziglang")
+
+
+def compile_cached(model: str) -> Path:
+    """The model's artifact, with default settings, compiled unless this compiler has seen these very files."""
+    source = locate(model)
+    root = Path(os.environ.get("KILNLM_CACHE") or user_cache_path("kilnlm", appauthor=False))
+    # Machines of different kinds may share a home folder.
+    slot = root / _digest(source.hub_id or source.folder.resolve(), platform.system(), platform.machine())
+    folder = slot / _digest(_compiler_state(), _checkpoint_state(source.folder, source.hub_id)) / source.name
+    try:
+        Artifact.open(folder)
+    except KilnError:
+        progress.say(f"Compiling {model} into {folder}")
+        shutil.rmtree(folder, ignore_errors=True)
+        compile_model(model, folder)
+        for outdated in set(slot.iterdir()) - {folder.parent}:
+            shutil.rmtree(outdated, ignore_errors=True)
+    return folder
+
+
+def _checkpoint_state(folder: Path, hub_id: str | None) -> object:
+    if hub_id:
+        return folder.name  # The commit.
+    # Hashing gigabytes would cost more than loading them. Unlike the modification time, no copy preserves `st_ctime`.
+    files = sorted(path for path in folder.iterdir() if path.name in SMALL_FILES or path.suffix == ".safetensors")
+    return [(path.name, (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in files]
+
+
+def _compiler_state() -> object:
+    """The source itself, since an install from git or a checkout changes without a new version number."""
+    packages = Path(__file__).parent, Path(kilnlm.__file__).parent
+    sources = [path.read_bytes() for package in packages for path in sorted(package.rglob("*.py"))]
+    return sources, [version(name) for name in TOOLCHAIN]
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

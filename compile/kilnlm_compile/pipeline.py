@@ -1,0 +1,96 @@
+"""The compiler, from checkpoint to artifact."""
+
+import os
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+
+from kilnlm.artifact import FORMAT_VERSION, MANIFEST_FILE, Artifact, Manifest, artifact_files
+from kilnlm.errors import KilnError
+from kilnlm.jsonfile import json_bytes
+from kilnlm.staging import staged_folder
+from kilnlm_compile import progress
+from kilnlm_compile.checkpoint import Checkpoint
+from kilnlm_compile.config import Config
+from kilnlm_compile.convert import convert_tensors
+from kilnlm_compile.families import read_spec
+from kilnlm_compile.formats import FORMATS
+from kilnlm_compile.generation import sampling_defaults, stop_token_ids
+from kilnlm_compile.mapping import map_tensors
+from kilnlm_compile.source import CONFIG_FILE, GENERATION_FILE, locate
+from kilnlm_compile.spec import Spec
+from kilnlm_compile.tokenizer import export_tokenizer
+from kilnlm_compile.weights import describe_weights
+from kilnlm_compile.writer import ArtifactWriter
+
+DEFAULT_CONTEXT = 4096
+# A token of prompt and a token of reply.
+MIN_CONTEXT = 2
+
+
+def compile_model(
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    targets: Sequence[str] = ("webgpu", "cpu"),
+    quant: str = "q4",
+    context: int | None = None,
+    platforms: Sequence[str] | None = None,
+) -> Artifact:
+    """Compile a hub id or a checkpoint folder. The steps run from quick to slow, so that most errors come at once."""
+    targets = sorted(set(targets))
+    if quant not in FORMATS:
+        raise KilnError(f"There is no weight format {quant!r}. Choose from {', '.join(FORMATS)}.")
+    if platforms is not None and "cpu" not in targets:
+        raise KilnError("CPU platforms were given, but cpu is not among the targets.")
+
+    with staged_folder(Path(output), artifact_files) as folder:
+        source = locate(os.fspath(model))
+        config = Config.read(source.folder / CONFIG_FILE)
+        generation = Config.read(source.folder / GENERATION_FILE, optional=True)
+        spec = read_spec(config)
+        context = _context_length(context, spec)
+        tokenizer = export_tokenizer(source.folder)
+        if tokenizer.size > spec.vocab_size:
+            raise config.error("vocab_size", f"is {spec.vocab_size}, but the tokenizer has {tokenizer.size} tokens")
+        stops = stop_token_ids([config, generation], tokenizer.eos_token_id, spec.vocab_size)
+        sampling = sampling_defaults(generation)
+
+        weights = describe_weights(spec, FORMATS[quant])
+        origins = map_tensors(Checkpoint(source.weight_files()), spec, weights)
+
+        writer = ArtifactWriter(folder)
+        writer.add_files(tokenizer.files)
+        for target in targets:
+            # TVM takes seconds to import, which a refused checkpoint should not wait for.
+            from kilnlm_compile.targets import build_target
+
+            progress.say(f"Building {target} kernels")
+            writer.add_files(build_target(target, spec, weights, context, platforms))
+        with closing(convert_tensors(origins)) as tensors:
+            writer.add_tensors(tensors)
+
+        manifest = Manifest(
+            format=FORMAT_VERSION,
+            name=source.name,
+            spec=asdict(spec),
+            quant=quant,
+            context_length=context,
+            stop_token_ids=stops,
+            special_tokens=tokenizer.special_tokens,
+            sampling=sampling,
+            targets=targets,
+            files=writer.files,
+            tensors=writer.tensors,
+        )
+        (folder / MANIFEST_FILE).write_bytes(json_bytes(manifest))
+    return Artifact.open(output)
+
+
+def _context_length(requested: int | None, spec: Spec) -> int:
+    if requested is None:
+        return min(spec.max_positions, DEFAULT_CONTEXT)
+    if not MIN_CONTEXT <= requested <= spec.max_positions:
+        raise KilnError(f"The context must be {MIN_CONTEXT} to {spec.max_positions} for this model, not {requested}.")
+    return requested

@@ -1,0 +1,55 @@
+"""The `kilnlm` command. Each sub-command is a module, which imports what is heavy only when it runs."""
+
+import argparse
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from types import FrameType
+
+from kilnlm.cli import chat, compile, demo, inspect, run, site
+from kilnlm.cli.terminal import note
+from kilnlm.errors import KilnError
+
+COMMANDS = (compile, run, chat, inspect, site, demo)
+# Shells report death by a signal as this plus the signal's number.
+SIGNALLED = 128
+SIGPIPE = 13
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="kilnlm", description="Compile a Hugging Face chat model, and run it here or in a web page."
+    )
+    parser.add_argument("--version", action="version", version=f"kilnlm {version('kilnlm')}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in COMMANDS:
+        command.add_parser(subparsers)
+    arguments = parser.parse_args(argv)
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    earlier_handler = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        arguments.handler(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes once more as it exits, and would complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return SIGNALLED + SIGPIPE
+    except (KilnError, OSError) as error:
+        note(f"kilnlm: {error}")
+        return 1
+    except KeyboardInterrupt:
+        note("\nkilnlm: Interrupted.")
+        return SIGNALLED + signal.SIGINT
+    finally:
+        signal.signal(signal.SIGTERM, earlier_handler)
+    return 0
+
+
+def _terminate(number: int, frame: FrameType | None) -> None:
+    """Leave through an exception, so that half-written folders are removed on the way."""
+    sys.exit(SIGNALLED + number)

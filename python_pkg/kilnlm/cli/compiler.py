@@ -1,0 +1,27 @@
+"""The command line's way to the compiler, which the base install cannot run."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from kilnlm.errors import KilnError
+
+COMPILE_EXTRA_MODULES = ("tvm", "huggingface_hub", "ml_dtypes", "platformdirs", "safetensors", "tqdm", "ziglang")
+
+
+def require_compiler(reason: str = "") -> None:
+    if not all(map(find_spec, COMPILE_EXTRA_MODULES)):
+        raise KilnError(
+            f'{reason}Compiling needs the `compile` extra: in a checkout of kilnlm, run `pip install ".[compile]"`.'
+        )
+
+
+def artifact_for(model: str) -> Path:
+    """The folder itself if it is an artifact. Anything else is a checkpoint, compiled into the user's cache."""
+    from kilnlm.artifact import MANIFEST_FILE
+
+    if (Path(model).expanduser() / MANIFEST_FILE).exists():
+        return Path(model)
+    require_compiler(f"{model} is not a folder with a {MANIFEST_FILE}, so it would have to be compiled. ")
+    from kilnlm_compile.cache import compile_cached
+
+    return compile_cached(model)

@@ -1,0 +1,58 @@
+"""Checkpoints and artifacts, each made once for the whole run. Copy one before changing it."""
+
+import functools
+
+import pytest
+
+from checkpoints import make_checkpoint
+
+
+def compile_model(*arguments, **options):
+    from kilnlm_compile.pipeline import compile_model
+
+    return compile_model(*arguments, **options).folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KILNLM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoint(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("checkpoint") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def tiny_artifact(tiny_checkpoint, tmp_path_factory):
+    """In q4, for webgpu and cpu."""
+    return compile_model(tiny_checkpoint, tmp_path_factory.mktemp("artifact") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def real_checkpoint():
+    """`real_checkpoint("135M")` is the folder of that SmolLM2."""
+    from kilnlm_compile.source import locate
+
+    @functools.cache
+    def download(size="135M"):
+        return locate(hub_id(size)).weight_files()[0].parent
+
+    return download
+
+
+@pytest.fixture(scope="session")
+def real_artifact(tmp_path_factory):
+    """`real_artifact("135M", "q4")` is that SmolLM2, compiled for webgpu and cpu."""
+
+    @functools.cache
+    def build(size, quant):
+        return compile_model(hub_id(size), tmp_path_factory.mktemp("artifact") / f"SmolLM2-{size}-{quant}", quant=quant)
+
+    return lambda size="135M", quant="q4": build(size, quant)
+
+
+def hub_id(size):
+    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
