@@ -12,6 +12,8 @@ from kilnlm.errors import KilnError
 from kilnlm.generation import TEMPLATE_FILE, TOKENIZER_FILE
 
 _MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# GPT-2's words, which the `ByteLevel` step has built in.
+_BYTE_LEVEL_WORDS = r"'(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,8 @@ def export_tokenizer(folder: Path) -> TokenizerExport:
 
 
 def _build(description: dict[str, Any], config: dict[str, Any], special_tokens: dict[str, str]) -> Tokenizer:
-    portable = {"pre_tokenizer": _portable(description.get("pre_tokenizer")), "truncation": None, "padding": None}
+    splitter = description.get("pre_tokenizer")
+    portable = {"pre_tokenizer": splitter and _portable(splitter), "truncation": None, "padding": None}
     tokenizer: Tokenizer = Tokenizer.from_str(json.dumps(description | portable))
     if getattr(tokenizer.model, "dropout", None):
         raise KilnError(f"{TOKENIZER_FILE} has BPE dropout on, which makes token ids random. Set `dropout` to null.")
@@ -56,9 +59,7 @@ def _build(description: dict[str, Any], config: dict[str, Any], special_tokens: 
     if config.get("add_bos_token") is False:
         tokenizer.post_processor = TemplateProcessing(single="$A")
     elif config.get("add_bos_token") and (bos := special_tokens.get("bos_token")):
-        tokenizer.post_processor = TemplateProcessing(
-            single=["bos", "$A"], special_tokens=[{"id": "bos", "ids": [tokenizer.token_to_id(bos)], "tokens": [bos]}]
-        )
+        tokenizer.post_processor = TemplateProcessing([bos, "$A"], special_tokens=[(bos, tokenizer.token_to_id(bos))])
     return tokenizer
 
 
@@ -76,14 +77,29 @@ def _add_tokens(tokenizer: Tokenizer, config: dict[str, Any], special_tokens: di
         tokenizer.add_special_tokens([added.get(content, content)])
 
 
-def _portable(step: dict[str, Any] | None) -> dict[str, Any] | None:
-    """The same pre-tokenizer without `Digits`, which in JavaScript misses numerals outside ASCII."""
-    if step and step["type"] == "Sequence":
-        return step | {"pretokenizers": [_portable(inner) for inner in step["pretokenizers"]]}
-    if step and step["type"] == "Digits":
-        pattern = r"\p{N}" if step["individual_digits"] else r"\p{N}+"
-        return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+def _portable(step: dict[str, Any]) -> dict[str, Any]:
+    """The same pre-tokenizer, with explicit patterns for the splits that the JavaScript library makes differently."""
+    match step:
+        case {"type": "Sequence", "pretokenizers": steps}:
+            return _sequence(*map(_portable, steps))
+        # It misses numerals outside ASCII.
+        case {"type": "Digits", "individual_digits": individual}:
+            return _isolate(r"\p{N}" if individual else r"\p{N}+")
+        # It takes U+FEFF for a space, and U+0085 for none.
+        case {"type": "ByteLevel", "add_prefix_space": False} if step.get("use_regex", True):
+            return _sequence(_isolate(_BYTE_LEVEL_WORDS), step | {"use_regex": False})
+        # It never splits.
+        case {"type": "Metaspace", "replacement": mark} if step.get("split", True):
+            return _sequence(step | {"split": False}, _isolate(f"[{mark}][^{mark}]*"))
     return step
+
+
+def _sequence(*steps: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "Sequence", "pretokenizers": steps}
+
+
+def _isolate(pattern: str) -> dict[str, Any]:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
 def _special_tokens(config: dict[str, Any]) -> dict[str, str]:

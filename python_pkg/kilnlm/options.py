@@ -33,7 +33,7 @@ class Settings:
     ignore_eos: bool
 
 
-def in_range(kind: type, low: float, high: float) -> Callable[[Any], bool]:
+def in_range(kind: type[Any], low: float, high: float) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, kind) and not isinstance(value, bool) and low <= value <= high
 
 

@@ -28,6 +28,7 @@ class Tokenizer:
         self._json = tokenizer_json
         self._context_length = context_length
         added = self._library.get_added_tokens_decoder()
+        self._added_ids: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
         self._special_ids = {token_id for token_id, token in added.items() if token.special}
         self._controls: dict[str, int] = {
             token.content: token_id for token_id, token in added.items() if token.special or token_id in stop_token_ids
@@ -50,14 +51,19 @@ class Tokenizer:
             ids = self.encode(text)
             if not self._normalizing_adds_controls(text):
                 return ids
-        aliased = self._control_pattern.sub(lambda match: self._alias(match[0]), text)
-        unescaped = _ESCAPED.sub(lambda match: self._library.id_to_token(int(match[1])), aliased)
-        # The library numbers added tokens by itself, so the two tokenizers agree only on names.
-        names = [self._aliased.id_to_token(token_id) for token_id in self._bounded_ids(self._aliased, unescaped)]
-        for name in names:
-            if name in self._controls and name != getattr(self._library.model, "unk_token", None):
+        aliased = self._control_pattern.sub(lambda match: _TAG + match[0], text)
+        unescaped = _ESCAPED.sub(lambda match: self._name(int(match[1])), aliased)
+        ids = self._bounded_ids(self._aliased, unescaped)
+        unknown = getattr(self._library.model, "unk_token", None)
+        for name in map(self._aliased.id_to_token, ids):
+            if name in self._controls and name != unknown:
                 raise KilnError(f"A message holds {name}, which this tokenizer can read only as a control token.")
-        return self._with_bos([self._library.token_to_id(name.removeprefix(_TAG)) for name in names])
+        # The library numbers added tokens afresh, so the two tokenizers agree only on their names.
+        original = {
+            token_id: self._added_ids[token.content.removeprefix(_TAG)]
+            for token_id, token in self._aliased.get_added_tokens_decoder().items()
+        }
+        return self._with_bos([original.get(token_id, token_id) for token_id in ids])
 
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._library.decode(ids)
@@ -65,10 +71,13 @@ class Tokenizer:
 
     def has_text(self, token_id: int) -> bool:
         """False for a special token, and for the spare ids with which models pad their vocabulary."""
-        return token_id not in self._special_ids and self._library.id_to_token(token_id) is not None
+        return token_id not in self._special_ids and self._name(token_id) != ""
 
     def is_fallback_byte(self, token_id: int) -> bool:
-        return _BYTE_TOKEN.fullmatch(self._library.id_to_token(token_id)) is not None
+        return _BYTE_TOKEN.fullmatch(self._name(token_id)) is not None
+
+    def _name(self, token_id: int) -> str:
+        return self._library.id_to_token(token_id) or ""
 
     @cached_property
     def _control_pattern(self) -> re.Pattern[str]:
@@ -84,12 +93,8 @@ class Tokenizer:
         description = json.loads(self._json)
         for token in description["added_tokens"]:
             if token["content"] in self._controls:
-                token.update(content=self._alias(token["content"]), normalized=False)
+                token.update(content=_TAG + token["content"], normalized=False)
         return tokenizers.Tokenizer.from_str(json.dumps(description))
-
-    @staticmethod
-    def _alias(control: str) -> str:
-        return _TAG + control
 
     def _normalizing_adds_controls(self, text: str) -> bool:
         """Whether a look-alike, such as a name in full-width letters, would turn into a control token."""

@@ -1,7 +1,7 @@
 /** Text to token ids and back, with control over which text may become a control token. */
 
-import { Tokenizer as Library } from "@huggingface/tokenizers";
 import { KilnError } from "../errors.ts";
+import { createLibrary, type Library } from "./library.ts";
 
 // A longer text is measured by its beginning before it is encoded whole.
 const PROBE_CHARACTERS = 1 << 15;
@@ -25,7 +25,7 @@ export class Tokenizer {
 
   constructor(tokenizerJson: string, stopTokenIds: number[], contextLength: number) {
     try {
-      this.#library = new Library(JSON.parse(tokenizerJson), {});
+      this.#library = createLibrary(JSON.parse(tokenizerJson));
     } catch (cause) {
       throw new KilnError(`The model's tokenizer is damaged: ${cause}`, { cause });
     }
@@ -74,20 +74,7 @@ export class Tokenizer {
 
   /** The text of ids for which `hasText` holds. */
   decode(tokenIds: number[]): string {
-    const names: string[] = [];
-    let run: number[] = [];
-    for (const [index, id] of tokenIds.entries()) {
-      if (!this.isFallbackByte(id)) {
-        names.push(this.#name(id));
-        continue;
-      }
-      run.push(Number.parseInt(this.#name(id).slice(3), 16));
-      if (!this.isFallbackByte(tokenIds[index + 1] ?? -1)) {
-        names.push(decodeRun(run));
-        run = [];
-      }
-    }
-    return this.#library.decoder?.decode(names) ?? names.join(" ");
+    return tokenIds.length === 0 ? "" : this.#library.decode(tokenIds);
   }
 
   /** False for a special token, and for the spare ids with which models pad their vocabulary. */
@@ -115,7 +102,7 @@ export class Tokenizer {
         Object.assign(token, { content: this.#tag + token.content, normalized: false });
       }
     }
-    return new Library(description, {});
+    return createLibrary(description);
   }
 
   /** Whether a look-alike, such as a name in full-width letters, would turn into a control token. */
@@ -143,13 +130,4 @@ export class Tokenizer {
 
 function ids(library: Library, text: string): number[] {
   return library.encode(text, { add_special_tokens: false }).ids;
-}
-
-/** One U+FFFD for each byte of a run that is not UTF-8, as in Python. The JavaScript library has a rule of its own. */
-function decodeRun(bytes: number[]): string {
-  try {
-    return new TextDecoder("utf-8", { fatal: true, ignoreBOM: true }).decode(Uint8Array.from(bytes));
-  } catch {
-    return "\ufffd".repeat(bytes.length);
-  }
 }

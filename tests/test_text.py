@@ -1,0 +1,47 @@
+"""Streamed text, and the limits on a prompt's text."""
+
+import pytest
+import tokenizers
+
+from kilnlm import KilnError
+from kilnlm.text import TextStream
+from kilnlm.tokenizer import Tokenizer
+from text_cases import MODELS, random_replies, toy_tokenizer
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_pieces_join_to_the_one_shot_decode(model):
+    reference = tokenizers.Tokenizer.from_str(toy_tokenizer(model))
+    tokenizer = Tokenizer(toy_tokenizer(model), [], 64)
+    for reply in random_replies(2000, reference):
+        stream = TextStream(tokenizer)
+        assert "".join(map(stream.push, reply)) + stream.finish() == reference.decode(reply), reply
+
+
+@pytest.mark.parametrize(
+    ("model", "token"),
+    [("byte_level", "Hi"), ("byte_level", "ð"), ("byte_level", "<|im_end|>"), ("sentencepiece", "<0xFF>")],
+)
+def test_decoding_work_is_linear(model, token, monkeypatch):
+    tokenizer = Tokenizer(toy_tokenizer(model), [], 64)
+    token_id = tokenizers.Tokenizer.from_str(toy_tokenizer(model)).token_to_id(token)
+    decode, decoded = tokenizer.decode, []
+    monkeypatch.setattr(tokenizer, "decode", lambda ids: decoded.extend(ids) or decode(ids))
+    stream = TextStream(tokenizer)
+    assert "".join(map(stream.push, [token_id] * 1000)) + stream.finish() == decode([token_id] * 1000)
+    assert len(decoded) < 10 * 1000
+
+
+def test_an_enormous_prompt_is_refused_by_its_beginning():
+    # Encoding it whole would fail on the surrogate at its end.
+    with pytest.raises(KilnError, match="far longer than the model's context of 64"):
+        Tokenizer(toy_tokenizer("byte_level"), [], 64).encode("Hi " * 5_000_000 + "\ud800")
+
+
+def test_a_long_prompt_of_few_tokens_is_encoded_whole():
+    assert len(Tokenizer(toy_tokenizer("byte_level"), [], 10_000).encode("<|im_start|>" * 9000)) == 9000
+
+
+def test_a_damaged_tokenizer_is_named():
+    with pytest.raises(KilnError, match="tokenizer is damaged"):
+        Tokenizer("{", [], 64)

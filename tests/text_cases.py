@@ -1,0 +1,74 @@
+"""What the tests of tokenizing, templates and streaming share."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from kilnlm.generation import Generator
+
+ROOT = Path(__file__).parents[1]
+CONFORMANCE = ROOT / "tests/conformance"
+MODELS = json.loads((CONFORMANCE / "models.json").read_text("utf-8"))
+PUBLISHED = ROOT.parent / "shared/models"
+PUBLISHED_TOKENIZERS = ["llama-2", "mistral-v0.2", "phi-3-mini-4k", "phi-3-mini-128k-early"]
+
+FRAGMENTS = [
+    *["Hi", "the", "user", "It's", "we'll", "'S", "naïve", "e\u0301", "日本語", "мир", "😀", "👩\u200d🔬", "▁"],
+    *["12", "3.5", "½", "١٢٣", "!", "!", "<", "|", ">", "$&", "\\", "\ufffd", "\x00", "\x04", "\U00050000"],
+    *[" ", " ", " ", "  ", "\n", "\n\n", "\r\n", "\t", "\xa0", "\x85", "\ufeff", "\u3000"],
+]
+
+
+class ScriptedSource:
+    """Stands in for the engine: gives a fixed reply, and keeps the settings that it was given."""
+
+    def __init__(self, reply=()):
+        self.reply = reply
+        self.sampling = None
+
+    def generate(self, prompt, sampling, max_tokens):
+        self.sampling = sampling
+        return iter(self.reply[:max_tokens])
+
+
+def toy_tokenizer(model):
+    return (CONFORMANCE / f"tokenizers/{model}.json").read_text("utf-8")
+
+
+def toy_generator(model, source=None, **case):
+    manifest = MODELS[model]["manifest"] | case.get("manifest", {})
+    return Generator(manifest, toy_tokenizer(model), case.get("template", MODELS[model]["template"]), source)
+
+
+def manifest_of(export):
+    return {
+        "spec": {"vocab_size": export.size},
+        "context_length": 4096,
+        "stop_token_ids": [export.eos_token_id],
+        "special_tokens": export.special_tokens,
+        "sampling": {"temperature": 0, "top_k": 0, "top_p": 1},
+    }
+
+
+def published(path):
+    if not (PUBLISHED / path).exists():
+        pytest.skip(f"needs {PUBLISHED / path}")
+    return PUBLISHED / path
+
+
+def random_texts(count, extra=()):
+    rng = random.Random(0)
+    return ["a" + "".join(rng.choices([*FRAGMENTS, *extra], k=rng.randrange(12))) for _ in range(count)]
+
+
+def random_replies(count, tokenizer):
+    """Runs of whole characters, broken up by single bytes, special tokens and ids past the vocabulary."""
+    rng = random.Random(0)
+    strays = [*range(300), *list(tokenizer.get_added_tokens_decoder()) * 5]
+    for text in random_texts(count):
+        ids = tokenizer.encode(text, add_special_tokens=False).ids
+        for _ in range(rng.randrange(6)):
+            ids.insert(rng.randint(0, len(ids)), rng.choice(strays))
+        yield ids[rng.randrange(len(ids)) // 2 :]
