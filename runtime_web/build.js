@@ -9,17 +9,14 @@ const common = { outdir, bundle: true, minify: true, format: "esm", target: "es2
 await rm(outdir, { recursive: true, force: true });
 await build({
   ...common,
-  entryPoints: { kilnlm: "runtime_web/src/index.ts", "kilnlm-worker": "runtime_web/src/worker.ts" },
-  // The engine and its libraries become one shared file, fetched only by the thread that runs them.
-  splitting: true,
-  chunkNames: "kilnlm-[hash]",
+  entryPoints: { kilnlm: "runtime_web/src/index.ts" },
   banner: { js: "/*! kilnlm, Apache-2.0. LICENSES.txt holds the notices of bundled libraries. */" },
 });
 await build({
   ...common,
   entryPoints: ["site/index.html", "site/icon.svg", "site/app.ts", "site/style.css"],
   loader: { ".html": "copy", ".svg": "copy" },
-  external: ["./kilnlm.js"],
+  external: ["./kilnlm.js", "icon.svg"],
 });
 
 const { dependencies } = JSON.parse(await readFile("package.json", "utf8"));

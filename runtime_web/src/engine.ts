@@ -1,0 +1,145 @@
+/** Turns token ids into steps of a plan, and keeps track of what the KV cache holds. */
+
+import type { Call, Device } from "./device.ts";
+import { KilnError } from "./errors.ts";
+import { LOGITS, OUTPUT_WORDS, type Plan, ROW_COUNT, SAMPLED, type Stage, TOKEN_WORDS } from "./plan.ts";
+import { droppable, Lock } from "./promises.ts";
+import type { Sampling, TokenSource } from "./text/generation.ts";
+
+const LAST_SAMPLED = -1;
+
+/** One sequence over one device. Streams may interleave: each restores its own tokens before it steps. */
+export class Engine implements TokenSource {
+  readonly #state: Int32Array<ArrayBuffer>;
+  readonly #lock = new Lock();
+  #cached: number[] = [];
+  /** The step that was queued ahead, and the stream that it is for. */
+  #ahead: { owner: number[]; token: Promise<number> } | null = null;
+
+  constructor(
+    private readonly plan: Plan,
+    private readonly device: Device,
+    private readonly vocabSize: number,
+  ) {
+    const { tokens_at, max_tokens, outputs_at, max_outputs, pages_at, pages } = plan.state;
+    const ends = [tokens_at + max_tokens * TOKEN_WORDS, outputs_at + max_outputs * OUTPUT_WORDS, pages_at + pages];
+    this.#state = new Int32Array(Math.max(...ends));
+    for (let page = 0; page < pages; page++) this.#state[pages_at + page] = page;
+  }
+
+  /** Yields exactly `maxTokens` ids. The caller keeps prompt and output within the context. */
+  async *generate(prompt: number[], sampling: Sampling, maxTokens: number): AsyncGenerator<number> {
+    const tokens = [...prompt];
+    for (let remaining = maxTokens - 1; remaining >= 0; remaining--) {
+      const token = await this.#lock.run(() => this.#nextToken(tokens, sampling, remaining > 0));
+      tokens.push(token);
+      yield token;
+    }
+  }
+
+  /** Does the bulk of a prompt's work ahead of `generate`, and gives up between batches if `signal` aborts. */
+  prefill(prompt: number[], signal: AbortSignal): Promise<void> {
+    return this.#lock.run(() => this.#prepare(prompt, signal));
+  }
+
+  /** One row for each position, computed from the start whatever the cache holds. */
+  logits(tokens: number[]): Promise<Float32Array[]> {
+    return this.#lock.run(async () => {
+      const { max_tokens, max_outputs } = this.plan.state;
+      const result: Float32Array[] = [];
+      await this.#forget(0);
+      for (let start = 0; start < tokens.length; start += max_tokens) {
+        const batch = tokens.slice(start, start + max_tokens);
+        this.#extend(batch);
+        for (let first = 0; first < batch.length; first += max_outputs) {
+          result.push(...(await this.#head(first, Math.min(max_outputs, batch.length - first))));
+        }
+      }
+      return result;
+    });
+  }
+
+  reset(): Promise<void> {
+    return this.#lock.run(() => this.#forget(0));
+  }
+
+  async #nextToken(tokens: number[], sampling: Sampling, more: boolean): Promise<number> {
+    let pending: Promise<number>;
+    if (this.#ahead?.owner === tokens) {
+      pending = this.#ahead.token;
+    } else {
+      await this.#prepare(tokens);
+      this.#setSampling(sampling);
+      pending = this.#sample(tokens.slice(this.#cached.length), this.#cached.length);
+    }
+    this.#cached.push(...tokens.slice(this.#cached.length));
+    this.#ahead = more ? { owner: tokens, token: this.#sample([LAST_SAMPLED], tokens.length) } : null;
+    return pending;
+  }
+
+  /** Caches all of `tokens` but a last batch, which is never empty. */
+  async #prepare(tokens: number[], signal?: AbortSignal): Promise<void> {
+    let shared = 0;
+    while (shared < tokens.length - 1 && this.#cached[shared] === tokens[shared]) shared++;
+    await this.#forget(shared);
+    const batch = this.plan.state.max_tokens;
+    // One batch waits behind the running one: the device never idles, and an abort leaves little to drain.
+    let running: Promise<void> | undefined;
+    for (let start = shared; start < tokens.length - batch; start += batch) {
+      signal?.throwIfAborted();
+      this.#extend(tokens.slice(start, start + batch));
+      const queued = droppable(this.device.wait());
+      await running;
+      running = queued;
+    }
+  }
+
+  #setSampling(sampling: Sampling): void {
+    const settings = new DataView(this.#state.buffer, 4 * (this.plan.state.outputs_at + 1));
+    settings.setFloat32(0, sampling.temperature, true);
+    settings.setInt32(4, Math.min(sampling.top_k, this.vocabSize), true);
+    settings.setFloat32(8, sampling.top_p, true);
+    settings.setBigUint64(12, BigInt(sampling.seed), true);
+  }
+
+  #extend(batch: number[]): void {
+    this.device.submit(this.#state, [this.#layers(batch, this.#cached.length)]);
+    this.#cached.push(...batch);
+  }
+
+  #sample(batch: number[], position: number): Promise<number> {
+    this.#state[this.plan.state.outputs_at] = batch.length - 1;
+    this.device.submit(this.#state, [this.#layers(batch, position), this.#call("head", 1), this.#call("sample", 1)]);
+    return droppable(this.device.read(SAMPLED, 4).then((data) => new DataView(data).getInt32(0, true)));
+  }
+
+  async #head(first: number, rows: number): Promise<Float32Array[]> {
+    for (let row = 0; row < rows; row++) this.#state[this.plan.state.outputs_at + row * OUTPUT_WORDS] = first + row;
+    this.device.submit(this.#state, [this.#call("head", rows)]);
+    const rowBytes = 4 * this.plan.logits_stride;
+    const data = await this.device.read(LOGITS, rows * rowBytes);
+    return Array.from({ length: rows }, (_, row) => new Float32Array(data, row * rowBytes, this.vocabSize));
+  }
+
+  #layers(batch: number[], position: number): Call {
+    const { tokens_at, pages_at } = this.plan.state;
+    for (const [row, id] of batch.entries()) {
+      this.#state.set([id, position + row, pages_at], tokens_at + row * TOKEN_WORDS);
+    }
+    return this.#call("layers", batch.length, position + batch.length);
+  }
+
+  #call(stage: Stage, rows: number, context = 0): Call {
+    this.#state[ROW_COUNT[stage]] = rows;
+    const program = this.plan.stages[stage].find((one) => rows <= one.max_rows && context <= one.max_context);
+    if (!program) throw new KilnError(`This model's plan cannot run ${rows} tokens at a context of ${context}.`);
+    return { launches: program.launches, rows };
+  }
+
+  async #forget(keep: number): Promise<void> {
+    // The step that is dropped must finish first, or a third read could be in flight.
+    await this.#ahead?.token;
+    this.#ahead = null;
+    this.#cached.length = keep;
+  }
+}
