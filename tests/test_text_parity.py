@@ -38,8 +38,9 @@ def folder(request, real_checkpoint, tmp_path):
 def test_both_runtimes_match_the_reference(folder):
     export = export_tokenizer(folder)
     reference = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    controls = [token.content for token in reference.get_added_tokens_decoder().values() if token.special][:4]
-    texts = random_texts(300, controls)
+    controls = {i: token for i, token in reference.get_added_tokens_decoder().items() if token.special}
+    # The two libraries differ on whether U+0085 and U+FEFF are spaces that a token swallows.
+    texts = random_texts(300, [token.content + " \na" * token.rstrip for token in controls.values()][:6])
     inputs = {
         "manifest": manifest_of(export),
         "tokenizer": export.files["tokenizer.json"].decode(),
@@ -63,9 +64,8 @@ def test_both_runtimes_match_the_reference(folder):
     bos = generator.encode_prompt("a")[:-1]
     assert python["texts"] == [bos + reference.encode(text, add_special_tokens=False).ids for text in texts]
     assert list(map("".join, python["replies"])) == reference.decode_batch(inputs["replies"])
-    control_ids = set(map(reference.token_to_id, controls))
     for ids in python["chats"]:
-        assert [token for token in ids[len(bos) :] if token in control_ids] == [export.eos_token_id] * 2
+        assert [token for token in ids[len(bos) :] if token in controls] == [export.eos_token_id] * 2
 
     command = ["node", "--import", "tsx", "runtime_web/test/text_driver.ts"]
     answer = subprocess.run(command, input=json.dumps(inputs).encode(), cwd=ROOT, stdout=subprocess.PIPE, check=True)

@@ -63,6 +63,12 @@ def test_truncation_and_padding_are_off(export):
     assert loaded(export(changes=json.loads(tokenizer.to_str()))).encode("Hi the").tokens == ["<s>", "▁Hi", "▁the"]
 
 
+def test_merges_that_hold_a_space_survive(export):
+    model = {"type": "BPE", "vocab": {"a": 0, " ": 1, " a": 2}, "merges": [[" ", "a"]]}
+    result = export(changes={"model": model, "pre_tokenizer": None, "post_processor": None, "added_tokens": []})
+    assert loaded(result).encode("a a").ids == [0, 2]
+
+
 def test_add_bos_token_overrides_the_tokenizer(export):
     assert loaded(export({"add_bos_token": False})).encode("Hi").tokens == ["▁Hi"]
     added = export({"add_bos_token": True, "bos_token": "<s>"}, {"post_processor": None})
@@ -81,7 +87,7 @@ def test_tokens_of_the_config_are_added_and_named_ones_become_special(export):
     ("config", "changes", "message"),
     [
         ({}, {"model": 3}, "not valid"),
-        (["a"], {}, "does not hold a JSON object"),
+        (["a"], {}, "tokenizer_config.json is damaged"),
         ({"eos_token": {"id": 2}}, {}, "not valid"),
         ({"added_tokens_decoder": {"1": {"content": "</s>"}}}, {}, "disagree on the id of '</s>'"),
         ({"chat_template": [{"name": "rag", "template": ""}]}, {}, "none named 'default'"),
@@ -97,5 +103,5 @@ def test_a_missing_or_cut_off_tokenizer(tmp_path):
     with pytest.raises(KilnError, match=r"has no tokenizer\.json"):
         export_tokenizer(tmp_path)
     (tmp_path / "tokenizer.json").write_text('{"model": ')
-    with pytest.raises(KilnError, match=r"Cannot read .*tokenizer\.json"):
+    with pytest.raises(KilnError, match=r"tokenizer\.json"):
         export_tokenizer(tmp_path)

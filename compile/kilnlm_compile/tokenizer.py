@@ -8,8 +8,9 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 from tokenizers.processors import TemplateProcessing
 
+from kilnlm.artifact import TEMPLATE_FILE, TOKENIZER_FILE
 from kilnlm.errors import KilnError
-from kilnlm.generation import TEMPLATE_FILE, TOKENIZER_FILE
+from kilnlm.jsonfile import read_json
 
 _MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # GPT-2's words, which the `ByteLevel` step has built in.
@@ -29,10 +30,10 @@ class TokenizerExport:
 def export_tokenizer(folder: Path) -> TokenizerExport:
     if not (folder / TOKENIZER_FILE).is_file():
         raise KilnError(f"{folder} has no {TOKENIZER_FILE}. transformers writes one with `tokenizer.save_pretrained`.")
-    description = _read_json(folder / TOKENIZER_FILE)
-    config = _read_json(folder / "tokenizer_config.json")
+    description = read_json(folder / TOKENIZER_FILE)
+    config = _read_optional(folder / "tokenizer_config.json")
+    legacy = _read_optional(folder / "special_tokens_map.json")
     # As in transformers, the older file counts only where the config does not list its added tokens.
-    legacy = _read_json(folder / "special_tokens_map.json")
     config = legacy | config if "added_tokens_decoder" in config else config | legacy
     try:
         special_tokens = _special_tokens(config)
@@ -42,7 +43,7 @@ def export_tokenizer(folder: Path) -> TokenizerExport:
         raise
     except Exception as error:  # `tokenizers` raises nothing narrower.
         raise KilnError(f"The tokenizer files in {folder} are not valid: {error}") from error
-    files = {TOKENIZER_FILE: tokenizer.to_str().encode()}
+    files = {TOKENIZER_FILE: _serialize(tokenizer)}
     if template:
         files[TEMPLATE_FILE] = template.encode()
     eos_token_id = tokenizer.token_to_id(special_tokens["eos_token"]) if "eos_token" in special_tokens else None
@@ -128,12 +129,14 @@ def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
     return named["default"]
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    """The object in a file, or an empty one if there is no such file."""
-    try:
-        value = json.loads(path.read_bytes()) if path.is_file() else {}
-    except (OSError, ValueError) as error:
-        raise KilnError(f"Cannot read {path}: {error}") from error
-    if not isinstance(value, dict):
-        raise KilnError(f"{path} does not hold a JSON object.")
-    return value
+def _serialize(tokenizer: Tokenizer) -> bytes:
+    description = json.loads(tokenizer.to_str())
+    lines = [" ".join(pair) for pair in description["model"].get("merges", [])]
+    # Merges written as lines load a third faster than pairs, but cannot hold a space or look like a header.
+    if lines and all(line.count(" ") == 1 and not line.startswith("#version") for line in lines):
+        description["model"]["merges"] = lines
+    return json.dumps(description, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def _read_optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from kilnlm.artifact import Manifest
 from kilnlm.engine import Sampling
 from kilnlm.errors import KilnError
 from kilnlm.options import Settings, in_range, resolve_options
@@ -18,9 +19,6 @@ from kilnlm.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from kilnlm.template import ChatTemplate
-
-TOKENIZER_FILE = "tokenizer.json"
-TEMPLATE_FILE = "chat_template.jinja"
 
 TokenIds = Sequence[int] | NDArray[np.integer]
 
@@ -38,11 +36,9 @@ class TokenSource(Protocol):
 
 
 class Generator:
-    def __init__(
-        self, manifest: Mapping[str, Any], tokenizer_json: str, chat_template: str | None, source: TokenSource
-    ) -> None:
+    def __init__(self, manifest: Manifest, tokenizer_json: str, chat_template: str | None, source: TokenSource) -> None:
         self._manifest = manifest
-        self._context_length: int = manifest["context_length"]
+        self._context_length = manifest["context_length"]
         self._tokenizer = Tokenizer(tokenizer_json, manifest["stop_token_ids"], self._context_length)
         self._chat_template = chat_template
         self._source = source

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Self, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from kilnlm.artifact import Artifact
+from kilnlm.artifact import TEMPLATE_FILE, TOKENIZER_FILE, Artifact
 from kilnlm.devices import open_device
 from kilnlm.engine import Engine
 from kilnlm.errors import KilnError
-from kilnlm.generation import TEMPLATE_FILE, TOKENIZER_FILE, Chunk, Generator, TokenIds
+from kilnlm.generation import Chunk, Generator, TokenIds
 from kilnlm.options import GenerateOptions
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class Model:
         self.artifact = artifact
         self.engine = engine
         self.device = engine.device
-        self.context_length: int = artifact.manifest["context_length"]
+        self.context_length = artifact.manifest["context_length"]
         self._generator = generator
         self._closed = False
 

@@ -11,8 +11,10 @@ import tokenizers
 
 from kilnlm.errors import KilnError
 
-# A longer text is measured by its beginning before it is encoded whole.
-_PROBE_CHARACTERS = 1 << 15
+# Far more than real text has, so that a text over the limit can be refused without the time to encode it.
+_MAX_CHARACTERS_PER_TOKEN = 32
+# Text this short is quick to encode, and earns an error that counts its tokens.
+_SHORT_TEXT = 1 << 15
 # Random, so that no message holds it, and all digits, so that a template's filters leave it as it is.
 _TAG = str(int.from_bytes(os.urandom(16)))
 _ESCAPED = re.compile(rf"{_TAG}:(\d+);")
@@ -34,12 +36,13 @@ class Tokenizer:
             token.content: token_id for token_id, token in added.items() if token.special or token_id in stop_token_ids
         }
         # What the tokenizer puts in front of a text: its BOS, or nothing.
-        bare = self._ids(self._library, "a")
+        bare = _ids(self._library, "a")
         self._bos = list(takewhile(lambda token_id: token_id not in bare, self._library.encode("a").ids))
 
     def encode(self, text: str) -> list[int]:
         """The ids of a prompt, with one BOS if the model uses one. Control tokens in the text count as tokens."""
-        return self._with_bos(self._bounded_ids(self._library, text))
+        self._check(text)
+        return self._with_bos(_ids(self._library, text))
 
     def escape(self, text: str) -> str:
         """Swap the control tokens in a text for placeholders, which `encode_escaped` reads as plain characters."""
@@ -47,13 +50,12 @@ class Tokenizer:
 
     def encode_escaped(self, text: str) -> list[int]:
         """As `encode`, except that only the control tokens spelled out in the text count as tokens."""
-        if _TAG not in text:
-            ids = self.encode(text)
-            if not self._normalizing_adds_controls(text):
-                return ids
+        self._check(text)
+        if _TAG not in text and not self._normalizing_adds_controls(text):
+            return self._with_bos(_ids(self._library, text))
         aliased = self._control_pattern.sub(lambda match: _TAG + match[0], text)
         unescaped = _ESCAPED.sub(lambda match: self._name(int(match[1])), aliased)
-        ids = self._bounded_ids(self._aliased, unescaped)
+        ids = _ids(self._aliased, unescaped)
         unknown = getattr(self._library.model, "unk_token", None)
         for name in map(self._aliased.id_to_token, ids):
             if name in self._controls and name != unknown:
@@ -104,18 +106,13 @@ class Tokenizer:
     def _with_bos(self, ids: list[int]) -> list[int]:
         return ids if not ids or ids[: len(self._bos)] == self._bos else self._bos + ids
 
-    def _bounded_ids(self, library: tokenizers.Tokenizer, text: str) -> list[int]:
-        size = _PROBE_CHARACTERS
-        while size < len(text):
-            # Twice the context, because cutting a text can add tokens at the cut.
-            if len(self._ids(library, text[:size])) > 2 * self._context_length:
-                raise KilnError(f"The prompt is far longer than the model's context of {self._context_length} tokens.")
-            size *= 2
-        return self._ids(library, text)
-
-    @staticmethod
-    def _ids(library: tokenizers.Tokenizer, text: str) -> list[int]:
+    def _check(self, text: str) -> None:
+        if len(text) > max(_SHORT_TEXT, _MAX_CHARACTERS_PER_TOKEN * self._context_length):
+            raise KilnError(f"The prompt is far longer than the model's context of {self._context_length} tokens.")
         if re.search("[\ud800-\udfff]", text):
             raise KilnError("The prompt is not valid Unicode: it holds a lone surrogate.")
-        ids: list[int] = library.encode(text, add_special_tokens=False).ids
-        return ids
+
+
+def _ids(library: tokenizers.Tokenizer, text: str) -> list[int]:
+    ids: list[int] = library.encode(text, add_special_tokens=False).ids
+    return ids

@@ -62,7 +62,7 @@ test("ids may come in a typed array, and may fill the context where no reply is 
   assert.deepEqual(toyGenerator("byte_level").checkIds(new Int32Array(64).fill(7)), Array(64).fill(7));
 });
 
-test("an enormous prompt is refused by its beginning", () => {
+test("an enormous prompt is refused by its length", () => {
   const generator = toyGenerator("sentencepiece");
   const content = "Hi ".repeat(5_000_000);
   assert.throws(() => generator.generate(content), kilnError("far longer"));

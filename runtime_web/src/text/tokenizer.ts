@@ -3,8 +3,10 @@
 import { KilnError } from "../errors.ts";
 import { createLibrary, type Library } from "./library.ts";
 
-// A longer text is measured by its beginning before it is encoded whole.
-const PROBE_CHARACTERS = 1 << 15;
+// Far more than real text has, so that a text over the limit can be refused without the time to encode it.
+const MAX_CHARACTERS_PER_TOKEN = 32;
+// Text this short is quick to encode, and earns an error that counts its tokens.
+const SHORT_TEXT = 1 << 15;
 const BYTE_TOKEN = /^<0x[0-9A-Fa-f]{2}>$/;
 
 interface Description {
@@ -45,7 +47,8 @@ export class Tokenizer {
 
   /** The ids of a prompt, with one BOS if the model uses one. Control tokens in the text count as tokens. */
   encode(text: string): number[] {
-    return this.#withBos(this.#boundedIds(this.#library, text));
+    this.#check(text);
+    return this.#withBos(ids(this.#library, text));
   }
 
   /** Swap the control tokens in a text for placeholders, which `encodeEscaped` reads as plain characters. */
@@ -55,21 +58,21 @@ export class Tokenizer {
 
   /** As `encode`, except that only the control tokens spelled out in the text count as tokens. */
   encodeEscaped(text: string): number[] {
-    if (!text.includes(this.#tag)) {
-      const encoded = this.encode(text);
-      if (!this.#normalizingAddsControls(text)) return encoded;
+    this.#check(text);
+    if (!text.includes(this.#tag) && !this.#normalizingAddsControls(text)) {
+      return this.#withBos(ids(this.#library, text));
     }
     const unescaped = text
       .replace(this.#controlPattern, `${this.#tag}$&`)
       .replace(new RegExp(`${this.#tag}:(\\d+);`, "g"), (_, id) => this.#name(Number(id)));
     this.#aliased ??= this.#alias();
-    const encoded = this.#boundedIds(this.#aliased, unescaped);
-    for (const name of this.#aliased.tokenize(unescaped)) {
+    const encoding = this.#aliased.encode(unescaped, { add_special_tokens: false });
+    for (const name of encoding.tokens) {
       if (this.#controls.has(name) && name !== this.#library.model?.unk_token) {
         throw new KilnError(`A message holds ${name}, which this tokenizer can read only as a control token.`);
       }
     }
-    return this.#withBos(encoded);
+    return this.#withBos(encoding.ids);
   }
 
   /** The text of ids for which `hasText` holds. */
@@ -116,15 +119,11 @@ export class Tokenizer {
     return complete ? encoded : this.#bos.concat(encoded);
   }
 
-  #boundedIds(library: Library, text: string): number[] {
-    for (let size = PROBE_CHARACTERS; size < text.length; size *= 2) {
-      // Twice the context, because cutting a text can add tokens at the cut.
-      if (ids(library, text.slice(0, size)).length > 2 * this.#contextLength) {
-        throw new KilnError(`The prompt is far longer than the model's context of ${this.#contextLength} tokens.`);
-      }
+  #check(text: string): void {
+    if (text.length > Math.max(SHORT_TEXT, MAX_CHARACTERS_PER_TOKEN * this.#contextLength)) {
+      throw new KilnError(`The prompt is far longer than the model's context of ${this.#contextLength} tokens.`);
     }
     if (!text.isWellFormed()) throw new KilnError("The prompt is not valid Unicode: it holds a lone surrogate.");
-    return ids(library, text);
   }
 }
 
