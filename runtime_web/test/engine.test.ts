@@ -1,0 +1,118 @@
+import assert from "node:assert/strict";
+import { test } from "node:test";
+import { setImmediate as turn } from "node:timers/promises";
+import type { Call, Device } from "../src/device.ts";
+import { Engine } from "../src/engine.ts";
+import type { Plan, Program } from "../src/plan.ts";
+
+const GREEDY = { temperature: 0, top_k: 0, top_p: 1, seed: 0 };
+const state = { max_tokens: 4, max_outputs: 1, page_size: 16, pages: 4, tokens_at: 2, outputs_at: 14, pages_at: 20 };
+const stage = (kernel: string): Program[] => [
+  { max_rows: 4, max_context: 64, launches: [{ kernel, buffers: [], groups: 1, rows_per_group: 1 }] },
+];
+const stages = { layers: stage("layers"), head: stage("head"), sample: stage("sample") };
+const PLAN: Plan = { buffers: {}, kernels: {}, stages, state, logits_stride: 1 };
+
+/** Depends on every token and on the seed, so that a stale cache entry or setting changes the result. */
+function successor(tokens: number[], seed: number): number {
+  return tokens.reduce((hash, token) => (hash * 31 + token + 1) % 1009, seed);
+}
+
+function continuation(prompt: number[], seed: number, count: number): number[] {
+  const tokens = [...prompt];
+  for (let made = 0; made < count; made++) tokens.push(successor(tokens, seed));
+  return tokens.slice(prompt.length);
+}
+
+class HashDevice implements Device {
+  /** The number of tokens in each step so far. */
+  batches: number[] = [];
+  #cache: number[] = [];
+  #sampled = 0;
+  #reads = 0;
+
+  submit(words: Int32Array, [layers, , sample]: Call[]): void {
+    const token = (row: number) => words.subarray(state.tokens_at + 3 * row);
+    for (let row = 0; row < layers.rows; row++) {
+      const [id, position] = token(row);
+      this.#cache[position] = id === -1 ? this.#sampled : id;
+    }
+    const [row, , , , seed] = words.subarray(state.outputs_at);
+    if (sample) this.#sampled = successor(this.#cache.slice(0, token(row)[1] + 1), seed);
+    this.batches.push(layers.rows);
+  }
+
+  async read(): Promise<ArrayBuffer> {
+    assert.ok(++this.#reads <= 2, "more reads in flight than staging buffers");
+    const { buffer } = Int32Array.of(this.#sampled);
+    await turn();
+    this.#reads--;
+    return buffer;
+  }
+
+  wait(): Promise<void> {
+    return turn();
+  }
+
+  close(): void {}
+}
+
+async function collect(stream: AsyncIterable<number>): Promise<number[]> {
+  const tokens = [];
+  for await (const token of stream) tokens.push(token);
+  return tokens;
+}
+
+test("a prompt runs in batches, and only the part that is not cached", async () => {
+  const device = new HashDevice();
+  const engine = new Engine(PLAN, device, 1009);
+  const batchesFor = async (prompt: number[], count: number) => {
+    device.batches = [];
+    assert.deepEqual(await collect(engine.generate(prompt, GREEDY, count)), continuation(prompt, 0, count));
+    return device.batches;
+  };
+  const prompt = [1, 2, 3, 4, 5, 6, 7, 8, 9];
+  assert.deepEqual(await batchesFor(prompt, 3), [4, 4, 1, 1, 1]);
+  assert.deepEqual(await batchesFor([...prompt, ...continuation(prompt, 0, 3), 7], 1), [2]);
+  assert.deepEqual(await batchesFor(prompt.slice(0, 8), 1), [1]);
+  await engine.reset();
+  assert.deepEqual(await batchesFor(prompt.slice(0, 8), 1), [4, 4]);
+});
+
+test("streams stay right however they interleave, reset or are abandoned", async () => {
+  const engine = new Engine(PLAN, new HashDevice(), 1009);
+  let seed = 1;
+  const random = (below: number) => {
+    seed = (seed * 48271) % 2147483647;
+    return seed % below;
+  };
+  const open = () => {
+    const prompt = Array.from({ length: 1 + random(11) }, () => random(2));
+    const sampling = { ...GREEDY, seed: random(5) };
+    const count = 1 + random(6);
+    return { tokens: engine.generate(prompt, sampling, count), expected: continuation(prompt, sampling.seed, count) };
+  };
+  const streams = [open(), open(), open()];
+  const advance = async (index: number) => {
+    const stream = streams[index];
+    const expected = stream.expected.shift();
+    if (expected === undefined || random(8) === 0) streams[index] = open();
+    assert.equal((await stream.tokens.next()).value, expected);
+  };
+  for (let step = 0; step < 2000; step++) {
+    if (random(20) === 0) await engine.reset();
+    await Promise.all(Array.from({ length: 1 + random(2) }, () => advance(random(3))));
+  }
+});
+
+test("an aborted prefill stops within two batches, and keeps them cached", async () => {
+  const device = new HashDevice();
+  const engine = new Engine(PLAN, device, 1009);
+  const prompt = Array.from({ length: 21 }, (_, index) => index);
+  const stop = new AbortController();
+  setImmediate(() => stop.abort());
+  await assert.rejects(engine.prefill(prompt, stop.signal), { name: "AbortError" });
+  assert.deepEqual(device.batches, [4, 4]);
+  assert.deepEqual(await collect(engine.generate(prompt, GREEDY, 1)), continuation(prompt, 0, 1));
+  assert.deepEqual(device.batches, [4, 4, 4, 4, 4, 1]);
+});
