@@ -26,7 +26,8 @@ function run(task: (signal: AbortSignal) => Promise<unknown>): void {
 }
 
 async function send(picker: ModelPicker, text: string, signal: AbortSignal): Promise<void> {
-  page.message.value = page.speed.textContent = "";
+  if (page.message.value.trim() === text) page.message.value = "";
+  page.speed.textContent = "";
   const question = new Turn("user", text);
   const conversation = messages();
   const answer = new Turn("assistant");

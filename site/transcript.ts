@@ -4,7 +4,7 @@ import { page } from "./elements.ts";
 import type { Message } from "./kilnlm.js";
 
 /** A reader who has scrolled up further than this is left where they are. */
-const FOLLOW_PIXELS = 80;
+const FOLLOW_PIXELS = 40;
 
 export class Turn {
   readonly #element = document.createElement("article");

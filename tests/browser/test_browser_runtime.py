@@ -1,0 +1,189 @@
+"""The browser runtime against the Python one, and what a token costs it."""
+
+import json
+
+import numpy as np
+import pytest
+from runtime_page import MANIFEST, MODEL, Runtime, ids_of, prompt_of
+
+import kilnlm
+from checkpoints import TINY_CONFIG
+from kilnlm.site import build_site
+
+GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
+MESSAGES = [{"role": "user", "content": "Hello there"}]
+# The WebGPU specification's defaults, for the limits that bear on compute.
+DEFAULT_LIMITS = {
+    "maxBufferSize": 256 * 2**20,
+    "maxStorageBufferBindingSize": 128 * 2**20,
+    "maxStorageBuffersPerShaderStage": 8,
+    "minStorageBufferOffsetAlignment": 256,
+    "maxBindGroups": 4,
+    "maxComputeWorkgroupStorageSize": 16 * 2**10,
+    "maxComputeInvocationsPerWorkgroup": 256,
+    "maxComputeWorkgroupSizeX": 256,
+    "maxComputeWorkgroupSizeY": 256,
+    "maxComputeWorkgroupSizeZ": 64,
+    "maxComputeWorkgroupsPerDimension": 65535,
+}
+
+
+@pytest.fixture(scope="module")
+def state(tiny_artifact):
+    return json.loads((tiny_artifact / "webgpu/plan.json").read_text())["state"]
+
+
+def assert_default_device(runtime):
+    limits = runtime.on_gpu_thread(f"{list(DEFAULT_LIMITS)}.map((name) => probe.device.limits[name])")
+    assert dict(zip(DEFAULT_LIMITS, limits, strict=True)) == DEFAULT_LIMITS
+    # Every device outside compatibility mode lists this one.
+    assert set(runtime.on_gpu_thread("[...probe.device.features]")) <= {"core-features-and-limits"}
+
+
+def assert_cheap_tokens(counts, tokens, layers):
+    assert 0 < counts["dispatches"] <= tokens * (5 * layers + 12)
+    assert counts["buffers"] == counts["bindGroups"] == counts["pipelines"] == 0
+    assert counts["bytesRead"] == 4 * tokens
+    assert counts["writes"] == tokens
+    assert counts["bytesWritten"] <= 8192 * tokens
+
+
+def test_greedy_tokens_match_python_on_a_default_device(runtime, reference, state):
+    assert_default_device(runtime.load())
+    assert len(runtime.page.workers) == runtime.worker
+    for prompt in ["The potter stacks", prompt_of(1), prompt_of(state["max_tokens"] + 3)]:
+        assert runtime.generate(prompt, **GREEDY) == ids_of(reference.generate(prompt, **GREEDY))
+
+
+def test_real_model_matches_python_within_the_budget(page, serve, real_artifact, tmp_path):
+    artifact = real_artifact("135M", "q4")
+    [listing] = build_site([artifact], tmp_path / "site")
+    server = serve(tmp_path / "site")
+    server.add_probe()
+    runtime = Runtime(page, server, worker=True).load(listing["url"])
+    assert_default_device(runtime)
+    prompt, options = "The capital of France is", GREEDY | {"max_tokens": 3}
+    with kilnlm.load(artifact, device="webgpu") as model:
+        expected = list(model.generate(prompt, **options))
+    chunks = runtime.run("([prompt, options]) => Array.fromAsync(model.generate(prompt, options))", [prompt, options])
+    assert [chunk["token_ids"] for chunk in chunks] == [list(chunk.token_ids) for chunk in expected]
+    assert chunks[0]["text"] == " Paris"
+    counts = runtime.counts_during(lambda: runtime.generate([1], **GREEDY | {"max_tokens": 2}))
+    assert_cheap_tokens(counts, tokens=2, layers=30)
+
+
+def test_decoded_tokens_create_nothing_and_read_four_bytes(runtime):
+    runtime.load()
+    counts = runtime.counts_during(lambda: runtime.generate([5], max_tokens=8, temperature=1, ignore_eos=True))
+    assert_cheap_tokens(counts, tokens=8, layers=TINY_CONFIG["num_hidden_layers"])
+
+
+def test_next_step_is_queued_before_an_id_is_read(runtime):
+    runtime.load().on_gpu_thread("probe.readsBeforePause = 0")
+
+    def start():
+        runtime.run("() => { model.generate([5], { max_tokens: 8 }).next() }")
+        runtime.on_gpu_thread("probe.paused")
+
+    counts = runtime.counts_during(start)
+    assert (counts["writes"], counts["bytesRead"]) == (2, 0)
+
+
+def test_logits_match_python(runtime, reference, state):
+    ids = prompt_of(state["max_tokens"] + 3)
+    rows = runtime.load().run("async (ids) => JSON.stringify((await model.logits(ids)).map((row) => [...row]))", ids)
+    np.testing.assert_allclose(np.array(json.loads(rows)), reference.logits(ids), atol=0.01, strict=False)
+
+
+def test_seeded_sampling_matches_python(runtime, reference):
+    runtime.load()
+    replies = set()
+    for options in [{"seed": 1}, {"seed": 2**40 + 1}, {"seed": -3, "top_k": 5}, {"seed": 4, "top_p": 0.6}]:
+        options = GREEDY | {"temperature": 1.5, "top_k": 0, "top_p": 1} | options
+        reply = runtime.generate("The fire", **options)
+        assert reply == ids_of(reference.generate("The fire", **options))
+        replies.add(tuple(reply))
+    assert len(replies) == 4
+
+
+def test_chat_completions_have_openai_shapes(runtime, reference):
+    request = GREEDY | {"messages": MESSAGES, "model": "any", "n": 1, "stop": None}
+    text = "".join(chunk.text for chunk in reference.chat(MESSAGES, **GREEDY))
+    prompt_tokens = len(reference.template.encode(MESSAGES))
+    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": 8, "total_tokens": prompt_tokens + 8}
+
+    whole = runtime.load().run("(request) => model.chat.completions.create(request)", request)
+    assert (whole["object"], whole["usage"]) == ("chat.completion", usage)
+    assert whole["choices"] == [
+        {"index": 0, "message": {"role": "assistant", "content": text}, "logprobs": None, "finish_reason": "length"}
+    ]
+
+    request |= {"stream": True, "stream_options": {"include_usage": True}}
+    request["max_completion_tokens"] = request.pop("max_tokens")
+    script = "async (request) => Array.fromAsync(await model.chat.completions.create(request))"
+    *chunks, last = runtime.run(script, request)
+    choices = [chunk["choices"][0] for chunk in chunks]
+    assert {(chunk["id"], chunk["object"]) for chunk in chunks} == {(last["id"], "chat.completion.chunk")}
+    assert choices[0]["delta"]["role"] == "assistant"
+    assert "".join(choice["delta"]["content"] for choice in choices) == text
+    assert [choice["finish_reason"] for choice in choices] == [None] * 7 + ["length"]
+    assert (last["choices"], last["usage"]) == ([], usage)
+
+
+def test_bad_requests_are_refused_by_name_and_leave_the_model_usable(runtime, reference):
+    runtime.load()
+    create = "(request) => failure(model.chat.completions.create(request))"
+    for bad in [{"tools": []}, {"n": 2}, {"temperature": -1}, {"max_completion_tokens": 3}, {"messages": []}]:
+        error = runtime.run(create, GREEDY | {"messages": MESSAGES, "stream": True} | bad)
+        assert error.startswith("KilnError") and next(iter(bad)) in error
+    too_long = runtime.run("(ids) => failure(collect(model.generate(ids)))", prompt_of(600))
+    assert too_long == "KilnError: The prompt has 600 tokens, but the model's context holds 512."
+    assert runtime.run("failure(model.logits([301]))").startswith("KilnError: A token id")
+    assert runtime.generate([5], **GREEDY) == ids_of(reference.generate([5], **GREEDY))
+
+
+def test_interleaved_and_abandoned_streams_stay_right(runtime, reference):
+    prompts = [prompt_of(5), prompt_of(3) + prompt_of(2, step=11)]
+    script = """async ([prompts, options]) => {
+      await model.generate([9], options).next();
+      for await (const _ of model.generate([8], options)) break;
+      const streams = prompts.map((prompt) => collect(model.generate(prompt, options)));
+      await Promise.all([model.logits([1, 2]), model.reset()]);
+      return Promise.all(streams);
+    }"""
+    expected = [ids_of(reference.generate(prompt, **GREEDY)) for prompt in prompts]
+    assert runtime.load().run(script, [prompts, GREEDY]) == expected
+
+
+def test_abort_stops_a_long_prompt_between_batches(runtime, reference, state):
+    prompt = prompt_of(2 * state["max_tokens"] + 1)
+    runtime.load().on_gpu_thread("probe.waitsBeforePause = 0")
+
+    def abort_midway():
+        start = """(prompt) => {
+          globalThis.stop = new AbortController();
+          globalThis.outcome = failure(collect(model.generate(prompt, { signal: stop.signal })));
+        }"""
+        runtime.run(start, prompt_of(511))
+        runtime.on_gpu_thread("probe.paused")
+        assert runtime.run("stop.abort(), outcome").startswith("AbortError")
+        # A round trip, after which a worker has heard of the abort.
+        runtime.run("(messages) => model.template.encode(messages)", MESSAGES)
+        runtime.on_gpu_thread("probe.resume()")
+        runtime.run("model.reset()")
+
+    assert runtime.counts_during(abort_midway)["writes"] == 2
+    assert runtime.generate(prompt, **GREEDY) == ids_of(reference.generate(prompt, **GREEDY))
+
+
+def test_progress_rises_to_the_size_of_the_download(runtime):
+    script = """async ([url, worker]) => {
+      const reports = [];
+      await kilnlm.load(url, { worker, onProgress: (report) => reports.push(report) });
+      return reports;
+    }"""
+    reports = runtime.open().run(script, [MODEL.rstrip("/"), runtime.worker])
+    total = sum(file["bytes"] for file in json.loads(runtime.server.read(MANIFEST))["files"].values())
+    loaded = [report["loaded"] for report in reports]
+    assert loaded == sorted(loaded) and loaded[0] < loaded[-1] == total
+    assert {report["total"] for report in reports} == {total}
