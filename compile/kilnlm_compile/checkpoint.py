@@ -77,7 +77,7 @@ class Checkpoint:
 @contextmanager
 def _open(path: Path) -> Iterator[Any]:
     try:
-        with safe_open(path, "numpy") as file:  # type: ignore[no-untyped-call]
+        with safe_open(path, "numpy") as file:
             yield file
     except SafetensorError as error:
         with path.open("rb") as file:

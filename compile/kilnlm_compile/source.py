@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from huggingface_hub import errors, snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
 from kilnlm.errors import KilnError
 from kilnlm_compile.config import Config
 
@@ -52,15 +55,15 @@ def locate(model: str) -> Source:
     elif path.exists():
         raise KilnError(f"{model} is a file. Give the folder that holds {CONFIG_FILE} and the safetensors.")
     else:
-        source = Source(path.name, _download(model, list(SMALL_FILES)), model)
+        # These are usually in the hub's cache already, and a bar would only clutter every run.
+        with disable_progress_bars():
+            source = Source(path.name, _download(model, list(SMALL_FILES)), model)
     if not (source.folder / CONFIG_FILE).is_file():
         raise KilnError(f"{model} is not a Hugging Face checkpoint: it has no {CONFIG_FILE}.")
     return source
 
 
 def _download(hub_id: str, names: list[str], revision: str | None = None) -> Path:
-    from huggingface_hub import errors, snapshot_download
-
     try:
         return Path(snapshot_download(hub_id, revision=revision, allow_patterns=names))
     except errors.HFValidationError as error:

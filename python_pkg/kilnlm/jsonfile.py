@@ -30,7 +30,7 @@ def misfit(value: Any, shape: Any, where: str = "") -> str | None:
     if shape is not Any and type(value) is not kind and (type(value), kind) != (int, float):
         return f"{where or 'its content'} should be {kind.__name__}, not {type(value).__name__}"
     if is_typeddict(shape):
-        fields = get_type_hints(shape)
+        fields: dict[Any, Any] = get_type_hints(shape)
     elif get_args(shape):
         fields = dict.fromkeys(value if kind is dict else range(len(value)), get_args(shape)[-1])
     else:

@@ -1,0 +1,38 @@
+# Each target sets up what it needs in .venv, Node included. Only Python 3.11 or later has to be there already.
+
+PYTHON ?= python3
+PORT ?= 8000
+RUN = PATH="$(CURDIR)/.venv/bin:$$PATH"
+
+.PHONY: demo test check web
+.NOTPARALLEL:
+
+demo: web
+	$(RUN) kilnlm demo --port $(PORT)
+
+test: check web
+	$(RUN) npm test
+	$(RUN) pytest
+
+check: .venv/test.installed node_modules/.package-lock.json
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+	$(RUN) npm run check
+
+web: node_modules/.package-lock.json
+	$(RUN) npm run build
+
+node_modules/.package-lock.json: package-lock.json | .venv/demo.installed
+	$(RUN) npm ci --ignore-scripts
+
+.venv/demo.installed: pyproject.toml | .venv/bin/pip
+	$(RUN) pip install --editable ".[compile,web]"
+	touch $@
+
+.venv/test.installed: pyproject.toml | .venv/bin/pip
+	$(RUN) pip install --editable ".[compile,web,test]"
+	touch $@ .venv/demo.installed
+
+.venv/bin/pip:
+	$(PYTHON) -m venv .venv
