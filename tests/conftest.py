@@ -1,6 +1,7 @@
 """Checkpoints and artifacts, each made once for the whole run. Copy one before changing it."""
 
 import functools
+import shutil
 
 import pytest
 
@@ -29,6 +30,16 @@ def tiny_checkpoint(tmp_path_factory):
 def tiny_artifact(tiny_checkpoint, tmp_path_factory):
     """In q4, for webgpu and cpu."""
     return compile_model(tiny_checkpoint, tmp_path_factory.mktemp("artifact") / "tiny")
+
+
+@pytest.fixture
+def checkpoint_copy(tiny_checkpoint, tmp_path):
+    return shutil.copytree(tiny_checkpoint, tmp_path / "checkpoint")
+
+
+@pytest.fixture
+def artifact_copy(tiny_artifact, tmp_path):
+    return shutil.copytree(tiny_artifact, tmp_path / "artifact")
 
 
 @pytest.fixture(scope="session")

@@ -32,8 +32,8 @@ class Config:
             raise KilnError(f"{self.path}: {problem}.")
         return value
 
-    def count(self, key: str, default: int | None = None) -> int:
-        return int(self.number(key, self.get(key, int, default), low=1))
+    def count(self, key: str, default: int | None = None, *, high: int = 2**31) -> int:
+        return int(self.number(key, self.get(key, int, default), low=1, high=high))
 
     def number(self, key: str, default: float | None = None, *, low: float = 0, high: float = 2**31) -> float:
         value = self.get(key, float, default)

@@ -8,6 +8,7 @@ from kilnlm_compile.spec import Spec
 
 HEAD_MULTIPLE = 16
 MAX_HEAD_DIM = 256
+MAX_LAYERS = 1024
 
 
 def llama(config: Config) -> Spec:
@@ -22,7 +23,7 @@ def llama(config: Config) -> Spec:
         vocab_size=config.count("vocab_size"),
         hidden_size=hidden,
         intermediate_size=config.count("intermediate_size"),
-        layers=config.count("num_hidden_layers"),
+        layers=config.count("num_hidden_layers", high=MAX_LAYERS),
         heads=heads,
         kv_heads=config.count("num_key_value_heads", heads),
         head_dim=config.count("head_dim", hidden // heads),

@@ -47,8 +47,7 @@ def map_tensors(checkpoint: Checkpoint, spec: Spec, weights: Weights) -> Origins
     """Check every name and shape, and read the vectors. Matrices are read later, a strip at a time."""
     hidden, inner = spec.hidden_size, spec.intermediate_size
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    qkv_order = np.concatenate([_interleaved(queries + keys, spec.head_dim), queries + keys + np.arange(keys)])
-    gate_up_order = _interleaved(2 * inner, 2 * inner)
+    rotated = queries + keys
 
     def norm(name: str) -> NDArray[np.float32]:
         return checkpoint.take(f"{name}.weight", hidden).read(0, hidden)
@@ -67,9 +66,9 @@ def map_tensors(checkpoint: Checkpoint, spec: Spec, weights: Weights) -> Origins
         gate_up = [linear(f"{mlp}.gate", inner), linear(f"{mlp}.up", inner)]
         origins.vectors[layer.attention_norm] = norm(f"{prefix}.input_layernorm")
         origins.vectors[layer.mlp_norm] = norm(f"{prefix}.post_attention_layernorm")
-        origins.matrices[layer.qkv] = Stack(qkv, qkv_order)
+        origins.matrices[layer.qkv] = Stack(qkv, np.r_[_interleaved(rotated, spec.head_dim), rotated : rotated + keys])
         origins.matrices[layer.attention_out] = Stack([linear(f"{attention}.o", hidden, queries)])
-        origins.matrices[layer.gate_up] = Stack(gate_up, gate_up_order)
+        origins.matrices[layer.gate_up] = Stack(gate_up, _interleaved(2 * inner, 2 * inner))
         origins.matrices[layer.down] = Stack([linear(f"{mlp}.down", hidden, inner)])
     for tensor in checkpoint.untaken():
         if not tensor.name.endswith(IGNORED_SUFFIX):

@@ -44,7 +44,12 @@ class Source:
         return [self.folder / name for name in names]
 
     def _indexed_shards(self) -> list[str]:
-        return sorted(set(Config.read(self.folder / INDEX_FILE).get("weight_map", dict[str, str]).values()))
+        index = Config.read(self.folder / INDEX_FILE)
+        names = sorted(set(index.get("weight_map", dict[str, str]).values()))
+        for name in names:
+            if Path(name).name != name:
+                raise index.error("weight_map", f"lists {name}, which is not beside it")
+        return names
 
 
 def locate(model: str) -> Source:
