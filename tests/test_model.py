@@ -73,6 +73,7 @@ def test_numpy_numbers_are_accepted(model):
         (np.ones(3), {}, "token id must be"),
         (PROMPT, {"temperature": float("nan")}, "temperature must be"),
         (PROMPT, {"temperature": 10**400}, "temperature must be"),
+        (PROMPT, {"temperature": np.float16("inf")}, "temperature must be"),
         (PROMPT, {"stop": "\n"}, "Unknown option 'stop'"),
     ],
 )

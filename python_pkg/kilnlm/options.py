@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, TypedDict
 
+import numpy as np
+
 from kilnlm.engine import Sampling
 from kilnlm.errors import KilnError
 
@@ -53,6 +55,8 @@ def resolve_options(options: Mapping[str, Any], defaults: Mapping[str, Any]) -> 
             raise KilnError(f"Unknown option '{name}'. The options are {', '.join(_RULES)}.")
     chosen = {"max_tokens": MAX_INTEGER, "seed": int.from_bytes(os.urandom(4)), "ignore_eos": False, **defaults}
     chosen |= {name: value for name, value in options.items() if value is not None}
+    # A NumPy number would round the limits to its own precision when compared.
+    chosen |= {name: value.item() for name, value in chosen.items() if isinstance(value, np.generic)}
     for name, (expected, accepts) in _RULES.items():
         if not accepts(chosen[name]):
             raise KilnError(f"{name} must be {expected}, not {reprlib.repr(chosen[name])}.")
