@@ -1,8 +1,10 @@
 """Runs the `kilnlm` command as a user does, in a process of its own."""
 
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 
 TIMEOUT = 600
 
@@ -34,9 +36,11 @@ def fail(*arguments, **options):
 
 
 @contextmanager
-def started(*arguments, **options):
+def started(*arguments):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(command_line(*arguments), encoding="utf-8", **pipes | options) as process:
+    # Tests started in the background would pass on their deafness to Ctrl-C.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command_line(*arguments), encoding="utf-8", preexec_fn=listen, **pipes) as process:
         try:
             yield process
         finally:

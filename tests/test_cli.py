@@ -93,7 +93,7 @@ def test_run_refuses_bad_input(tiny_artifact, flags, message):
 
 
 def test_a_closed_pipe_ends_the_command_quietly(tiny_artifact):
-    with started("run", tiny_artifact, "--prompt", "Hi", *GREEDY) as process:
+    with started("run", tiny_artifact, "--device", "cpu", "--prompt", "Hi", *GREEDY) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == ("", 141)
 
