@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 from kilnlm.plan import Stage
 
+Tensors = Callable[[str], NDArray[np.uint8]]
+"""The bytes of a stored tensor, by name."""
+
 
 class Call(NamedTuple):
     """One program of the plan, over this many rows."""

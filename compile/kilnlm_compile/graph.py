@@ -1,0 +1,106 @@
+"""Records a program as a Relax function of kernel calls, and lowers it to a flat list of launches."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from kilnlm import plan
+from kilnlm_compile.kernels.builder import Template
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A template, and what else a target needs to know to build it."""
+
+    template: Template
+    bindings: tuple[str, ...]
+    first_row: int = 0
+
+
+@dataclass
+class Resources:
+    """The buffers and kernels that all of a plan's programs share."""
+
+    buffers: dict[str, plan.Buffer] = field(default_factory=dict)
+    kernels: dict[Kernel, str] = field(default_factory=dict)
+
+    def reserve(self, name: str, size: int, tensors: list[str] | None = None) -> None:
+        earlier = self.buffers.get(name, {"bytes": 0})["bytes"]
+        self.buffers[name] = {"bytes": max(earlier, -(-size // 16) * 16), "tensors": tensors or []}
+
+    def name(self, kernel: Kernel) -> str:
+        return self.kernels.setdefault(kernel, f"{kernel.template.name}_{len(self.kernels)}")
+
+
+Tensor = Any
+"""A Relax variable: 32-bit words, with no shape beyond their count."""
+
+
+class Graph:
+    """Buffers that outlive the program are the function's parameters. TVM plans the memory of all the others."""
+
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
+        self._parameters: dict[str, Tensor] = {}
+        self._bindings: list[Any] = []
+        self._kernels: dict[str, Kernel] = {}
+
+    def persistent(self, name: str, words: int, tensors: list[str] | None = None) -> Tensor:
+        self._resources.reserve(name, 4 * words, tensors)
+        if name not in self._parameters:
+            self._parameters[name] = relax.Var(name, _words(words))
+        return self._parameters[name]
+
+    def temporary(self, words: int) -> Tensor:
+        return self._bind(relax.op.builtin.alloc_tensor(relax.ShapeExpr([words]), "float32", 0), _words(words))
+
+    def launch(self, kernel: Kernel, first_row: int, buffers: dict[str, Tensor]) -> None:
+        name = self._resources.name(kernel)
+        self._kernels[name] = kernel
+        arguments = [tvm.tirx.IntImm("int64", first_row), *(buffers[binding] for binding in kernel.bindings)]
+        self._bind(relax.Call(relax.ExternFunc(name), arguments, ty_args=[_NOTHING]), _NOTHING)
+
+    def lower(self) -> list[plan.Launch]:
+        body = relax.SeqExpr([relax.BindingBlock(self._bindings)], relax.Tuple([]))
+        function = relax.Function(list(self._parameters.values()), body, _NOTHING, is_pure=False)
+        passes = [relax.transform.Normalize(), relax.transform.StaticPlanBlockMemory()]
+        module = tvm.transform.Sequential(passes)(tvm.IRModule({"program": function}))
+        return self._launches(module["program"])
+
+    def _launches(self, function: Any) -> list[plan.Launch]:
+        names = {variable: variable.name for variable in function.params}
+        launches: list[plan.Launch] = []
+        storages = 0
+        for binding in (binding for block in function.body.blocks for binding in block.bindings):
+            call = binding.value
+            if isinstance(call.op, relax.ExternFunc):
+                first_row, *buffers = call.args
+                name = str(call.op.global_symbol)
+                groups, rows_per_group = self._kernels[name].template.grid
+                bound = [names[buffer] for buffer in buffers]
+                launches.append({"kernel": name, "buffers": bound, "groups": groups, "rows_per_group": rows_per_group})
+                if int(first_row):
+                    launches[-1]["first_row"] = int(first_row)
+            elif call.op.name == "relax.memory.alloc_storage":
+                # Programs never overlap, so they all draw on the same numbered buffers.
+                names[binding.var] = f"temporary.{storages}"
+                self._resources.reserve(names[binding.var], int(call.args[0][0]))
+                storages += 1
+            else:
+                assert call.op.name == "relax.memory.alloc_tensor"
+                names[binding.var] = names[call.args[0]]
+        return launches
+
+    def _bind(self, call: Any, ty: Any) -> Tensor:
+        variable = relax.Var(f"v{len(self._bindings)}", ty)
+        self._bindings.append(relax.VarBinding(variable, call))
+        return variable
+
+
+def _words(count: int) -> Any:
+    return relax.TensorType([count], "float32")
+
+
+_NOTHING = relax.TupleType([])

@@ -1,0 +1,1 @@
+"""Kernel templates. Those here serve every target; `cpu` and `gpu` hold the ones shaped for their hardware."""

@@ -1,0 +1,153 @@
+"""Online-softmax attention over the paged cache, a page at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import add
+
+from kilnlm_compile.kernels.attention import Merge, each_sequence, split_range, visible_keys
+from kilnlm_compile.kernels.cpu.builder import CACHE_LINE, CpuBuilder, Memory
+from kilnlm_compile.kernels.state import PAGE, Heads, State
+from kilnlm_compile.kernels.vectors import (
+    HUGE,
+    Expr,
+    ceil_div,
+    convert,
+    greatest,
+    join,
+    least,
+    select,
+    splat,
+    split_index,
+)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """A unit of work is one KV head, a block of `tokens`, and one of `splits` parts of the context.
+
+    Its rows are every query head of the group for every token, so each key is read once for all of them. Both
+    products hold a tile of rows by vectors in registers: scores have keys in their lanes, outputs have dimensions.
+    """
+
+    heads: Heads
+    tokens: int = 1
+    splits: int = 1
+
+    @property
+    def name(self) -> str:
+        return "attention" if self.tokens == 1 else "block_attention"
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self.heads.kv * self.splits, self.tokens
+
+    def emit(self, k: CpuBuilder) -> None:
+        heads, state, dim = self.heads, State(k), self.heads.dim
+        cache, queries, out = k.memory("cache", "float16"), k.memory("queries", "float32"), k.memory("out", "float32")
+        kv_head, split = map(k.let, split_index(k.group, self.splits))
+        first = k.let(k.block * self.tokens)
+        end = k.let(least(first + self.tokens, state.rows("layers")))
+
+        # Six rows by two vectors fill 16 registers, and twice the rows fill 32.
+        most_rows, tallest = self.tokens * heads.group, k.isa.registers * 3 // 8
+        band = -(-most_rows // -(-most_rows // tallest))
+        capacity = -(-most_rows // band) * band
+        rows = k.let((end - first) * heads.group)
+        bands = k.let(ceil_div(rows, band))
+        mine, sums, shares = k.scratch(capacity * dim), k.scratch(capacity * dim), k.scratch(band * PAGE)
+        tops, fades, weights = k.scratch(capacity), k.scratch(band), k.scratch(capacity * k.lanes)
+
+        def locate(row: Expr) -> tuple[Expr, Expr]:
+            """A row's token and head. Rows that only pad a band repeat the last."""
+            token, member = split_index(k.let(least(row, rows - 1)), heads.group)
+            return k.let(first + token), k.let(kv_head * heads.group + member)
+
+        with k.loop(bands * band) as row:
+            token, head = locate(row)
+            mine.store(row * dim, queries.load((token * heads.queries + head) * dim, dim))
+            sums.clear(row * dim, dim)
+            weights.clear(row * k.lanes, k.lanes)
+            tops[row] = -HUGE
+
+        with each_sequence(k, state, first, end) as (table, length):
+            first_page, end_page = split_range(k, k.let(ceil_div(length, PAGE)), split, self.splits)
+            with k.loop(first_page, end_page) as index, k.loop(bands) as band_index:
+                page, top_row = k.let(state.page(table, index)), k.let(band_index * band)
+                next_page = k.let(state.page(table, least(index + 1, end_page - 1)))
+                ahead = k.let(heads.keys_at(next_page, kv_head) - heads.keys_at(page, kv_head))
+                product = _Product(k, cache, band, ahead if self.tokens == 1 else None)
+                product.run(mine, top_row * dim, dim, k.let(heads.keys_at(page, kv_head)), PAGE, shares, 0, None)
+
+                with k.loop(band) as offset:
+                    row = k.let(top_row + offset)
+                    slots = join([splat(slot, 1) for slot in range(PAGE)])
+                    visible = slots < k.let(visible_keys(state, locate(row)[0], table) - index * PAGE)
+                    scores = k.let(select(visible, shares.load(offset * PAGE, PAGE), -HUGE))
+                    top = k.let(greatest(k.across_lanes(greatest, scores), tops[row]))
+                    share = k.let(select(visible, k.exp2(scores - top), 0.0))
+                    fade = k.let(k.exp2(tops[row] - top))
+                    shares.store(offset * PAGE, share)
+                    tops[row], fades[offset] = top, fade
+                    weight = weights.load(row * k.lanes, k.lanes) * fade + k.across_lanes(add, share, down_to=k.lanes)
+                    weights.store(row * k.lanes, weight)
+
+                values_at = k.let(heads.values_at(page, kv_head))
+                product.run(shares, 0, PAGE, values_at, dim, sums, k.let(top_row * dim), fades.__getitem__)
+
+        with k.loop(rows) as row:
+            token, head = locate(row)
+            weight = k.across_lanes(add, weights.load(row * k.lanes, k.lanes))
+            if self.splits == 1:
+                out.store((token * heads.queries + head) * dim, sums.load(row * dim, dim) * (1.0 / weight))
+            else:
+                record = k.let(Merge(heads, self.splits).record_at(token, head, split))
+                out.store(record, sums.load(row * dim, dim))
+                out.store(record + dim, join([tops[row], weight]))
+
+
+@dataclass(frozen=True)
+class _Product:
+    """`out = out * fade + left @ right` for a band of rows, where `right` is f16 in the cache."""
+
+    k: CpuBuilder
+    cache: Memory
+    rows: int
+    ahead: Expr | None
+    """How far on the next page lies, if it should be prefetched."""
+
+    def run(
+        self,
+        left: Memory,
+        left_at: Expr,
+        depth: int,
+        right_at: Expr,
+        width: int,
+        out: Memory,
+        out_at: Expr,
+        fade: Callable[[int], Expr] | None,
+    ) -> None:
+        k, lanes, rows = self.k, self.k.lanes, range(self.rows)
+        room = min(k.isa.registers * 3 // 4 // self.rows, 8)
+        vectors = max(count for count in range(1, room + 1) if width // lanes % count == 0)
+        with k.loop(width // (vectors * lanes)) as panel:
+            columns = [k.let((panel * vectors + vector) * lanes) for vector in range(vectors)]
+            tile = [
+                [
+                    k.cell(out.load(out_at + row * width + at, lanes) * fade(row)) if fade else k.zeros(lanes)
+                    for at in columns
+                ]
+                for row in rows
+            ]
+            with k.loop(depth) as step:
+                at = k.let(right_at + step * width)
+                if self.ahead is not None:
+                    for offset in range(0, vectors * lanes, CACHE_LINE // 2):
+                        self.cache.prefetch(at + self.ahead + columns[0] + offset)
+                right = [k.let(convert("float32", self.cache.load(at + column, lanes))) for column in columns]
+                for row, cells in enumerate(tile):
+                    factor = k.let(splat(left[left_at + row * depth + step], lanes))
+                    for cell, vector in zip(cells, right, strict=True):
+                        cell.value += vector * factor
+            for row, cells in enumerate(tile):
+                for column, cell in zip(columns, cells, strict=True):
+                    out.store(out_at + row * width + column, cell.value)

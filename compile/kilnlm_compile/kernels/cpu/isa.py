@@ -1,0 +1,100 @@
+"""The instruction sets, and the one thing that each does its own way: dot products of bytes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from kilnlm_compile.formats import Q4, Format
+from kilnlm_compile.kernels.builder import Builder
+from kilnlm_compile.kernels.vectors import Expr, bitcast, convert, lanes_of, pick, splat, total
+
+Dot = Callable[[Builder, Format, Sequence[Expr], Sequence[Expr], Expr], Expr]
+"""`start + sum(weights[i] . inputs[i])`. Every int32 lane of the operands holds four bytes."""
+
+
+@dataclass(frozen=True)
+class Isa:
+    name: str
+    architecture: str
+    lanes: int
+    registers: int
+    attributes: tuple[str, ...]
+    """LLVM's names for the extensions used."""
+    features: tuple[str, ...]
+    """NumPy's names for them, which the runtime checks before it loads the code."""
+    dot: Dot
+    q8_offset: int = 0
+    """What to add to 8-bit codes for `dot`, which may want its weights unsigned."""
+
+
+def _intrinsic(dtype: str, name: str, *operands: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(dtype, f"llvm.{name}", *operands)
+
+
+def _accumulating(name: str) -> Dot:
+    """For processors with an instruction that does it all."""
+
+    def dot(k: Builder, format: Format, weights: Sequence[Expr], inputs: Sequence[Expr], start: Expr) -> Expr:
+        for w, x in zip(weights, inputs, strict=True):
+            start = _intrinsic(str(start.ty.dtype), name, start, bitcast("int8", w), bitcast("int8", x))
+        return start
+
+    return dot
+
+
+def _avx2_dot(k: Builder, format: Format, weights: Sequence[Expr], inputs: Sequence[Expr], start: Expr) -> Expr:
+    def pairs(w: Expr, x: Expr) -> Expr:
+        return _intrinsic("int16x16", "x86.avx2.pmadd.ub.sw", w, x)
+
+    def widen(sums: Expr) -> Expr:
+        return _intrinsic("int32x8", "x86.avx2.pmadd.wd", sums, splat(tirx.const(1, "int16"), 16))
+
+    def signed(a: Expr, by: Expr) -> Expr:
+        return _intrinsic("int8x32", "x86.avx2.psign.b", a, by)
+
+    operands = [(bitcast("int8", w), bitcast("int8", x)) for w, x in zip(weights, inputs, strict=True)]
+    if format == Q4:
+        # A whole group fits 16 bits: 16 * 15 * 127 < 2 ** 15.
+        return start + widen(total(pairs(w, x) for w, x in operands))
+    # Offset bytes would saturate, so the weights hand their signs to the inputs.
+    return start + total(widen(pairs(signed(w, w), signed(x, w))) for w, x in operands)
+
+
+def _widening_dot(k: Builder, format: Format, weights: Sequence[Expr], inputs: Sequence[Expr], start: Expr) -> Expr:
+    products = [
+        convert("int16", bitcast("int8", w)) * convert("int16", bitcast("int8", x))
+        for w, x in zip(weights, inputs, strict=True)
+    ]
+    # As many products as cannot overflow are added in 16 bits.
+    run = len(products) if format == Q4 else 2
+
+    def add_neighbours(value: Expr) -> Expr:
+        value = k.let(value)
+        return total(pick(value, range(first, lanes_of(value), 2)) for first in (0, 1))
+
+    runs = (convert("int32", total(products[first : first + run])) for first in range(0, len(products), run))
+    return start + add_neighbours(total(map(add_neighbours, runs)))
+
+
+_AVX2 = ("+avx2", "+fma", "+f16c"), ("AVX2", "FMA3", "F16C")
+_AVX512 = ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+
+AVX512_VNNI = Isa(
+    name="avx512vnni",
+    architecture="x86_64",
+    lanes=16,
+    registers=32,
+    attributes=(*_AVX2[0], *(f"+{name}" for name in _AVX512)),
+    features=(*_AVX2[1], *(name.upper() for name in _AVX512)),
+    dot=_accumulating("x86.avx512.vpdpbusd.512"),
+    q8_offset=128,
+)
+AVX2 = Isa("avx2", "x86_64", 8, 16, *_AVX2, _avx2_dot)
+NEON_DOT = Isa(
+    "neondot", "arm64", 4, 32, ("+neon", "+dotprod"), ("ASIMD", "ASIMDDP"), _accumulating("aarch64.neon.sdot")
+)
+NEON = Isa("neon", "arm64", 4, 32, ("+neon",), ("ASIMD",), _widening_dot)
+
+ISAS = (AVX512_VNNI, AVX2, NEON_DOT, NEON)
+"""Best first."""

@@ -1,0 +1,180 @@
+"""Matrix products for one token or many, and the kernel that turns their input into int8."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import add
+
+from tvm import tirx
+
+from kilnlm_compile.formats import F16, GROUP, Q4, TILE, Format
+from kilnlm_compile.kernels.builder import Cell
+from kilnlm_compile.kernels.cpu.builder import CACHE_LINE, CpuBuilder, Memory
+from kilnlm_compile.kernels.linear import Input, Linear
+from kilnlm_compile.kernels.state import State
+from kilnlm_compile.kernels.vectors import Expr, bitcast, convert, greatest, least, pick, splat, split_index
+
+# Tokens that share one unpacking of the weights.
+TOKEN_BLOCK = 32
+CHUNKS = GROUP // 4
+SCALE_AT, OFFSET_AT = CHUNKS, CHUNKS + 1
+# Far enough ahead to cover the latency of memory, and to cross the page boundaries where hardware prefetch stops.
+PREFETCH_WORDS = 512
+
+
+def record_words(format: Format) -> int:
+    """One token's group of prepared input: 32 floats, or 32 bytes, their scale, and what the codes' offset adds."""
+    return GROUP if format == F16 else CHUNKS + 2
+
+
+def prepared_words(input: Input, format: Format, tokens: int) -> int:
+    return -(-tokens // min(tokens, TOKEN_BLOCK)) * min(tokens, TOKEN_BLOCK) * input.groups * record_words(format)
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Gathers, normalises and quantizes rows into `[token block][group][token]` records, in the order they are read."""
+
+    input: Input
+    format: Format
+    name = "prepare"
+    grid = (1, 1)
+
+    def emit(self, k: CpuBuilder) -> None:
+        input, state = self.input, State(k)
+        x, out = k.memory("x", "float32"), k.memory("out", "int32")
+        x_at, factor = k.let(state.source(input.stage, k.block) * input.columns), 1.0
+        if input.norm_eps is not None:
+            squares = k.zeros(GROUP)
+            with k.loop(input.groups) as group:
+                value = k.let(x.load(x_at + group * GROUP, GROUP))
+                squares.value += value * value
+            factor = k.let(input.norm_factor(k.across_lanes(add, squares.value)))
+
+        width = k.let(least(state.rows(input.stage), TOKEN_BLOCK))
+        block, token = split_index(k.block, TOKEN_BLOCK)
+        with k.loop(input.groups) as group:
+            value = x.load(x_at + group * GROUP, GROUP)
+            if input.norm_eps is not None:
+                value *= k.memory("norm", "float32").load(group * GROUP, GROUP)
+            value = k.let(value)
+            at = k.let(((block * input.groups + group) * width + token) * record_words(self.format))
+            if self.format == F16:
+                out.store(at, bitcast("int32", value * factor))
+                return
+            # Floats of one sign order as their bits do, and an integer maximum has no NaN to look out for.
+            largest = bitcast("float32", k.across_lanes(greatest, bitcast("int32", value) & 0x7FFFFFFF))
+            codes = k.let(k.round(value * (127.0 / greatest(largest, 1e-30))))
+            offset = 8 if self.format == Q4 else k.isa.q8_offset
+            out.store(at, bitcast("int32", convert("int8", codes)))
+            out[at + SCALE_AT] = bitcast("int32", largest * (factor / 127.0))
+            out[at + OFFSET_AT] = k.across_lanes(add, codes) * -offset
+
+
+@dataclass(frozen=True)
+class MatMul:
+    """A unit of work is a strip of rows by a block of tokens.
+
+    A group's weights are unpacked into registers once, and every token of the block then passes over them. Each lane
+    is a row, so no sum ever crosses lanes. With `single`, there is one token and its sums stay in registers.
+    """
+
+    op: Linear
+    single: bool
+
+    @property
+    def name(self) -> str:
+        return f"{'matvec' if self.single else 'matmul'}_{self.op.epilogue.name}"
+
+    @property
+    def strip(self) -> int:
+        return TILE if self.single else 2 * TILE
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return -(-self.op.rows // self.strip), 1 if self.single else TOKEN_BLOCK
+
+    def emit(self, k: CpuBuilder) -> None:
+        (self._emit_single if self.single else self._emit_block)(k)
+
+    def _emit_single(self, k: CpuBuilder) -> None:
+        op, weights, starts = self.op, k.memory("weights", "int32"), range(0, TILE, k.lanes)
+        sums = [k.zeros(k.lanes) for _ in starts]
+        with k.loop(op.input.groups) as group:
+            block = k.let((k.group * op.input.groups + group) * op.format.block_words)
+            self._prefetch(weights, block + PREFETCH_WORDS)
+            for start, cell in zip(starts, sums, strict=True):
+                for part in self._parts():
+                    unpacked = self._unpack(k, block, start, part)
+                    self._accumulate(k, cell, unpacked, k.let(group * record_words(op.format)), part)
+        for start, cell in zip(starts, sums, strict=True):
+            op.epilogue.apply(k, k.block, k.let(k.first_row + k.group * TILE + start), k.let(cell.value))
+
+    def _emit_block(self, k: CpuBuilder) -> None:
+        op, lanes, strip = self.op, k.lanes, self.strip
+        weights, sums = k.memory("weights", "int32"), k.scratch(TOKEN_BLOCK * strip)
+        rows = k.let(State(k).rows(op.input.stage))
+        width, count = k.let(least(rows, TOKEN_BLOCK)), k.let(least(rows - k.block * TOKEN_BLOCK, TOKEN_BLOCK))
+        tile_words = op.input.groups * op.format.block_words
+        together = 2
+        with k.loop(count) as token:
+            sums.clear(token * strip, strip)
+        with k.loop(op.input.groups) as group:
+            records = k.let((k.block * op.input.groups + group) * width * record_words(op.format))
+            first_block = k.let(k.group * (strip // TILE) * tile_words + group * op.format.block_words)
+            for tile in range(strip // TILE):
+                self._prefetch(weights, first_block + (strip // TILE + tile) * tile_words)
+            with k.loop(strip // (lanes * together)) as band:
+                starts = [k.let((band * together + index) * lanes) for index in range(together)]
+                for part in self._parts():
+                    unpacked = [
+                        self._unpack(k, first_block + at // TILE * tile_words, at % TILE, part) for at in starts
+                    ]
+                    with k.loop(count) as token:
+                        record = k.let(records + token * record_words(op.format))
+                        cells = [k.cell(sums.load(token * strip + start, lanes)) for start in starts]
+                        for cell, vectors in zip(cells, unpacked, strict=True):
+                            self._accumulate(k, cell, vectors, record, part)
+                        for cell, start in zip(cells, starts, strict=True):
+                            sums.store(token * strip + start, cell.value)
+        with k.loop(count) as token, k.loop(strip // TILE) as tile:
+            row = k.let(k.group * strip + tile * TILE)
+            with k.when(op.rows % strip == 0 or row < op.rows):
+                value = k.let(sums.load(token * strip + tile * TILE, TILE))
+                op.epilogue.apply(k, k.let(k.block * TOKEN_BLOCK + token), k.let(k.first_row + row), value)
+
+    def _parts(self) -> range:
+        """The first column of each run that is unpacked at once. A run is eight vectors."""
+        return range(0, GROUP, CHUNKS if self.op.format == F16 else GROUP)
+
+    def _prefetch(self, weights: Memory, block: Expr) -> None:
+        for offset in range(0, self.op.format.block_words, CACHE_LINE // 4):
+            weights.prefetch(block + offset)
+
+    def _unpack(self, k: CpuBuilder, block: Expr, start: Expr, part: int) -> list[Expr]:
+        """Eight vectors of the rows from `start`, followed by their scales if the format has them."""
+        format, weights, lanes = self.op.format, k.memory("weights", "int32"), k.lanes
+
+        def word(index: int) -> Expr:
+            return k.let(weights.load(block + index * TILE + start, lanes))
+
+        if format == F16:
+            pairs = [k.let(k.unpack_halves(word(index))) for index in range(part // 2, (part + CHUNKS) // 2)]
+            return [k.let(pick(pair, range(half, 2 * lanes, 2))) for pair in pairs for half in (0, 1)]
+        words = [word(index) for index in range(format.row_words)]
+        if format == Q4:
+            words = [(packed >> shift) & 0x0F0F0F0F for shift in (0, 4) for packed in words]
+        elif k.isa.q8_offset:
+            words = [packed ^ tirx.const(0x80808080 - 2**32, "int32") for packed in words]
+        scales = k.unpack_halves(weights.load(block + format.scales_at + start // 2, lanes // 2))
+        return [k.let(value) for value in (*words, scales)]
+
+    def _accumulate(self, k: CpuBuilder, cell: Cell, unpacked: Sequence[Expr], record: Expr, part: int) -> None:
+        x = k.memory("x", "int32")
+        if self.op.format == F16:
+            for index, column in enumerate(unpacked):
+                cell.value += column * bitcast("float32", x[record + part + index])
+            return
+        *weights, scales = unpacked
+        inputs = [splat(x[record + index], k.lanes) for index in range(CHUNKS)]
+        dots = k.isa.dot(k, self.op.format, weights, inputs, splat(x[record + OFFSET_AT], k.lanes))
+        cell.value += convert("float32", dots) * (scales * bitcast("float32", x[record + SCALE_AT]))

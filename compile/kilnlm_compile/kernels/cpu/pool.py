@@ -1,0 +1,124 @@
+"""Replays launches on many threads, with no runtime library.
+
+The caller of `run` posts each launch as a count of tasks, and takes tasks like any worker. It waits for the work
+and never for a thread, so a worker that is asleep or has lost its core holds nothing up.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from tvm import tirx
+
+from kilnlm.devices import native
+from kilnlm_compile.kernels.builder import Cell
+from kilnlm_compile.kernels.cpu.builder import CpuBuilder
+from kilnlm_compile.kernels.cpu.isa import Isa
+from kilnlm_compile.kernels.vectors import Expr, convert, greatest, least
+
+# A waiting thread spins this often before it starts to offer its core to others.
+SPINS = 512
+# An idle worker outlasts the gap between two tokens, then goes back to Python to sleep.
+PATIENCE = SPINS + 4096
+# More tasks than threads even out slow cores and uneven work.
+TASKS_PER_THREAD = 4
+
+_PAUSES = {
+    "x86_64": ("@llvm.x86.sse2.pause()", "@llvm.x86.sse2.pause()"),
+    "arm64": ("@llvm.aarch64.isb(i32)", "@llvm.aarch64.isb(i32 15)"),
+}
+
+
+def _primitives(isa: Isa) -> str:
+    """LLVM IR for what TIR lacks: atomics, calls through a pointer, and the spin-wait hint."""
+    declaration, pause = _PAUSES[isa.architecture]
+    parameters = ", ".join(
+        [f"i64 %p{index}" for index in range(native.MAX_BINDINGS + 1)] + [f"i32 %{n}" for n in "abc"]
+    )
+    bodies = {
+        "i64 @load(i64 %at)": "%v = load atomic i64, ptr %p acquire, align 8\n ret i64 %v",
+        "void @store(i64 %at, i64 %v)": "store atomic i64 %v, ptr %p release, align 8\n ret void",
+        "i64 @add(i64 %at, i64 %v)": "%old = atomicrmw add ptr %p, i64 %v acq_rel\n ret i64 %old",
+        "void @call(i64 %at)": "call i32 %p()\n ret void",
+        f"void @launch(i64 %at, {parameters})": f"call i32 %p({parameters})\n ret void",
+        "void @relax(i64 %at)": f"call void {pause}\n ret void",
+    }
+    functions = (f"define {head} {{\n %p = inttoptr i64 %at to ptr\n {body}\n}}" for head, body in bodies.items())
+    return "\n".join([f"declare void {declaration}", *functions])
+
+
+class _Pool(CpuBuilder):
+    """Addresses and values are all int64."""
+
+    def build(self, name: str, emit: Callable[..., None], *names: str) -> Any:
+        self.control, self.own_scratch, *rest = parameters = [tirx.Var(n, "int64") for n in ("control", "own", *names)]
+        self._declarations.clear()
+        with self._scope(lambda body: tirx.AttrStmt(0, "pragma_import_llvm", _primitives(self.isa), body)):
+            emit(self, *rest)
+        return self._function(name, parameters)
+
+    def load(self, base: Expr, field: int) -> Expr:
+        return self.let(tirx.call_extern("int64", "load", base + 8 * field))
+
+    def add(self, field: int, amount: int) -> Expr:
+        return self.let(tirx.call_extern("int64", "add", self.control + 8 * field, tirx.const(amount, "int64")))
+
+    def do(self, primitive: str, *operands: Expr) -> None:
+        self.emit(tirx.Evaluate(tirx.call_extern("void", primitive, *operands)))
+
+    def post(self, field: int, value: Expr) -> None:
+        self.do("store", self.control + 8 * field, value)
+
+    def execute(self, launch: Expr, first: Expr, end: Expr) -> None:
+        buffers = (self.load(launch, native.LAUNCH_BUFFERS + index) for index in range(native.MAX_BINDINGS))
+        numbers = (convert("int32", n) for n in (self.load(launch, native.LAUNCH_FIRST_ROW), first, end))
+        self.do("launch", self.load(launch, native.LAUNCH_KERNEL), *buffers, self.own_scratch, *numbers)
+
+    def work_or_wait(self, idle: Cell) -> None:
+        idle.value += 1
+        with self.when(self.load(self.control, native.UNCLAIMED) > 0):
+            # A claim that comes too late takes the count below zero, where the next launch overwrites it.
+            left = self.add(native.UNCLAIMED, -1)
+            with self.when(left > 0):
+                launch, size, units = (self.load(self.control, at) for at in (native.LAUNCH, native.SIZE, native.UNITS))
+                # Tasks go out last first: in causal attention those are the longest.
+                self.execute(launch, (left - 1) * size, least(left * size, units))
+                self.add(native.UNFINISHED, -1)
+                idle.value = 0
+        with self.when(idle.value > 0):
+            self.do("relax", self.control)
+        with self.when(idle.value > SPINS):
+            self.do("call", self.load(self.control, native.YIELD))
+
+
+def _run(k: _Pool, launches: Expr, count: Expr, rows: Expr) -> None:
+    threads = k.load(k.control, native.THREADS)
+    with k.loop(convert("int32", count)) as index:
+        launch = k.let(launches + convert("int64", index) * (8 * native.LAUNCH_WORDS))
+        per_group = k.load(launch, native.LAUNCH_ROWS_PER_GROUP)
+        units = k.let(k.load(launch, native.LAUNCH_GROUPS) * tirx.truncdiv(rows + per_group - 1, per_group))
+        size = k.let(greatest(tirx.truncdiv(units, threads * TASKS_PER_THREAD), 1))
+        alone = tirx.any(units == 1, threads == 1)
+        with k.when(alone):
+            k.execute(launch, units * 0, units)
+        with k.when(tirx.Not(alone)):
+            tasks = k.let(tirx.truncdiv(units + size - 1, size))
+            fields = {native.LAUNCH: launch, native.SIZE: size, native.UNITS: units, native.UNFINISHED: tasks}
+            for field, value in (fields | {native.UNCLAIMED: tasks}).items():
+                k.post(field, value)
+            idle, unfinished = k.cell(0), k.cell(tasks)
+            with k.repeat_while(unfinished.value > 0):
+                k.work_or_wait(idle)
+                unfinished.value = k.load(k.control, native.UNFINISHED)
+
+
+def _serve(k: _Pool) -> None:
+    idle = k.cell(0)
+    with k.repeat_while(idle.value < PATIENCE):
+        k.work_or_wait(idle)
+
+
+def pool_functions(isa: Isa) -> dict[str, Any]:
+    return {
+        native.RUN: _Pool(isa).build(native.RUN, _run, "launches", "count", "rows"),
+        native.SERVE: _Pool(isa).build(native.SERVE, _serve),
+    }

@@ -1,0 +1,84 @@
+"""What a matrix product does with its results before they leave registers. Each is written once for all targets."""
+
+from dataclasses import dataclass
+
+from kilnlm_compile.kernels.builder import Builder
+from kilnlm_compile.kernels.state import PAGE, Heads, State
+from kilnlm_compile.kernels.vectors import (
+    LOG2_E,
+    MAX_HALF,
+    Expr,
+    clamp,
+    lanes_of,
+    least,
+    pick,
+    split_index,
+    vector_type,
+)
+
+
+@dataclass(frozen=True)
+class Store:
+    """`out[token] = result`, in rows of `stride` floats."""
+
+    stride: int
+    name = "store"
+
+    def apply(self, k: Builder, token: Expr, row: Expr, value: Expr) -> None:
+        k.buffer("out", str(value.ty.dtype))[(token * self.stride + row) // lanes_of(value)] = value
+
+
+@dataclass(frozen=True)
+class Residual:
+    """`out[token] += result`."""
+
+    stride: int
+    name = "residual"
+
+    def apply(self, k: Builder, token: Expr, row: Expr, value: Expr) -> None:
+        k.buffer("out", str(value.ty.dtype))[k.let((token * self.stride + row) // lanes_of(value))] += value
+
+
+@dataclass(frozen=True)
+class SwiGlu:
+    """`out[token] = silu(gate) * up`, from rows that alternate between the two."""
+
+    width: int
+    name = "swiglu"
+
+    def apply(self, k: Builder, token: Expr, row: Expr, value: Expr) -> None:
+        gate, up = (k.let(pick(value, range(first, lanes_of(value), 2))) for first in (0, 1))
+        activated = gate * up / (1.0 + k.exp2(least(gate * -LOG2_E, 100.0)))
+        Store(self.width).apply(k, token, row // 2, activated)
+
+
+@dataclass(frozen=True)
+class RotateAndCache:
+    """Rotates queries and keys. Queries go to `out`; keys and values go to the token's slot in the cache."""
+
+    heads: Heads
+    name = "qkv"
+
+    def apply(self, k: Builder, token: Expr, row: Expr, value: Expr) -> None:
+        heads, lanes, state = self.heads, lanes_of(value), State(k)
+        head, dim = map(k.let, split_index(row, heads.dim))
+        rotations = k.buffer("rotations", vector_type("float32", lanes))
+        at = k.let((token * 2 * heads.dim + dim) // lanes)
+        partner = pick(value, (index ^ 1 for index in range(lanes)))
+        rotated = k.let(value * rotations[at] + partner * rotations[at + heads.dim // lanes])
+        with k.when(head < heads.queries):
+            Store(heads.width).apply(k, token, row, rotated * (LOG2_E / heads.dim**0.5))
+        with k.when(head >= heads.queries):
+            index, slot = map(k.let, split_index(k.let(state.position(token)), PAGE))
+            page, kv_head = k.let(state.page(state.page_table(token), index)), k.let(head - heads.queries)
+            with k.when(kv_head < heads.kv):
+                key, run = k.let(clamp(rotated, -MAX_HALF, MAX_HALF)), k.key_run
+                start = k.let(heads.keys_at(page, kv_head) + (dim // run * PAGE + slot) * run + dim % run)
+                for first in range(0, lanes, run):
+                    k.store_halves("cache", start + first * PAGE, pick(key, range(first, min(first + run, lanes))))
+            with k.when(kv_head >= heads.kv):
+                start = heads.values_at(page, kv_head - heads.kv) + slot * heads.dim + dim
+                k.store_halves("cache", start, clamp(value, -MAX_HALF, MAX_HALF))
+
+
+Epilogue = Store | Residual | SwiGlu | RotateAndCache

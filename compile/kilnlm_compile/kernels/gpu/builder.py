@@ -1,0 +1,104 @@
+"""Builds a kernel as one workgroup's code."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import reduce
+from typing import Any
+
+from tvm import ir, tirx
+
+from kilnlm_compile.kernels.builder import Array, Builder, Template
+from kilnlm_compile.kernels.vectors import Combine, Expr, join, lane, pick, splat
+
+THREADS = 256
+# A reduction takes two stages of this fan-in.
+FAN_IN = 16
+
+
+class GpuBuilder(Builder):
+    lanes = 4
+    key_run = 8
+
+    def __init__(self, threads: int, first_row: int) -> None:
+        super().__init__()
+        self.threads = threads
+        self.first_row = first_row
+        self.group, self.block, self._thread = (tirx.Var(name, "int32") for name in ("group", "block", "thread"))
+        self.thread = self.let(self._thread)
+        self._stages: tuple[Array, Array] | None = None
+
+    def function(self, name: str, template: Template, bindings: Sequence[str]) -> Any:
+        template.emit(self)
+        body = tirx.SeqStmt(self._scopes.pop())
+        axes = {"threadIdx.x": (self._thread, self.threads), "blockIdx.y": (self.block, 65535)}
+        for tag, (variable, extent) in (axes | {"blockIdx.x": (self.group, template.grid[0])}).items():
+            axis = tirx.IterVar(ir.Range(extent), variable, tirx.IterVar.ThreadIndex, tag)
+            body = tirx.AttrStmt(axis, "thread_extent", extent, body)
+        self._scopes.append([body])
+        return self._function(name, self._parameters(bindings))
+
+    def let(self, value: Expr) -> Expr:
+        value = tirx.convert(splat(value, 1))
+        # TVM's WGSL generator takes every signed binding for a scalar index.
+        return self.cell(value).value if str(value.ty.dtype).startswith("int32x") else super().let(value)
+
+    def shared(self, dtype: str, size: int) -> Array:
+        buffer = tirx.decl_buffer((size,), dtype, self._fresh("s"), scope="shared", layout=None)
+        self._declarations.append(tirx.AllocBuffer(buffer))
+        return Array(self, buffer)
+
+    def barrier(self) -> None:
+        self.emit(tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared")))
+
+    @contextmanager
+    def spread(self, items: int) -> Iterator[Expr]:
+        with self.loop(-(-items // self.threads)) as step:
+            index = self.let(step * self.threads + self.thread)
+            with self.when(items % self.threads == 0 or index < items):
+                yield index
+
+    def reduce(self, *parts: tuple[Combine, Expr]) -> Sequence[Expr]:
+        if self._stages is None:
+            self._stages = self.shared("float32x4", self.threads), self.shared("float32x4", FAN_IN)
+        everyone, finalists = self._stages
+
+        def pack(values: list[Expr]) -> Expr:
+            return join(values + [splat(0.0, 1)] * (4 - len(values)))
+
+        def combined(rows: list[Expr]) -> list[Expr]:
+            return [reduce(combine, (lane(row, at) for row in rows)) for at, (combine, _) in enumerate(parts)]
+
+        everyone[self.thread] = pack([self.across_lanes(combine, value) for combine, value in parts])
+        self.barrier()
+        with self.when(self.thread < FAN_IN):
+            rows = [self.let(everyone[self.thread + first]) for first in range(0, self.threads, FAN_IN)]
+            finalists[self.thread] = pack(combined(rows))
+        self.barrier()
+        return [self.let(value) for value in combined([self.let(finalists[index]) for index in range(FAN_IN)])]
+
+    def leader(self) -> AbstractContextManager[None]:
+        return self.when(self.thread == 0)
+
+    def exp2(self, value: Expr) -> Expr:
+        return tirx.call_pure_extern(value.ty.dtype, "exp2", value)
+
+    def log2(self, value: Expr) -> Expr:
+        return tirx.call_pure_extern(value.ty.dtype, "log2", value)
+
+    def dot(self, a: Expr, b: Expr) -> Expr:
+        return tirx.call_pure_extern("float32", "dot", a, b)
+
+    def unpack_halves(self, word: Expr) -> Expr:
+        return tirx.call_pure_extern("float32x2", "unpack2x16float", word)
+
+    def unpack_four_halves(self, words: Expr, first: int = 0) -> Expr:
+        """The f16 values in lanes `first` and `first + 1`, as float32x4."""
+        return self.let(join([self.let(self.unpack_halves(lane(words, first + offset))) for offset in (0, 1)]))
+
+    def store_halves(self, name: str, offset: Expr, value: Expr) -> None:
+        value = self.let(value)
+        words = [tirx.call_pure_extern("uint32", "pack2x16float", pick(value, (at, at + 1))) for at in (0, 2)]
+        self.buffer(name, "uint32x2")[offset // 4] = join(words)
+
+    def _bind(self, name: str, dtype: str) -> Array:
+        return Array(self, self._declare(name, dtype))

@@ -1,0 +1,83 @@
+"""The kernels that open a step: the embedding lookup, and each token's rotary angles."""
+
+import math
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from kilnlm import plan
+from kilnlm_compile.formats import GROUP, TILE, Format
+from kilnlm_compile.kernels.builder import Builder
+from kilnlm_compile.kernels.linear import read_chunk, words_of_chunk
+from kilnlm_compile.kernels.state import State
+from kilnlm_compile.kernels.vectors import (
+    Expr,
+    bitcast,
+    convert,
+    greatest,
+    join,
+    lane,
+    polynomial,
+    select,
+    split_index,
+    unsigned,
+)
+
+QUARTER_TURN = 2**30
+# Taylor terms of sin(x) / x in x squared. Up to a quarter turn they are good to float32's last bit.
+SINE_TERMS = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
+
+
+@dataclass(frozen=True)
+class Embed:
+    """Looks up those tokens that fall in one part of the embedding matrix."""
+
+    format: Format
+    rows: int
+    columns: int
+    name = "embed"
+    grid = (1, 1)
+
+    def emit(self, k: Builder) -> None:
+        weights, out = k.buffer("weights", "uint32"), k.buffer("out", "float32x4")
+        given = k.let(State(k).token(k.block, plan.TOKEN_ID))
+        row = k.let(select(given < 0, k.buffer(plan.SAMPLED, "int32")[greatest(-1 - given, 0)], given) - k.first_row)
+        with k.when(tirx.all(row >= 0, row < self.rows)), k.spread(self.columns // 4) as index:
+            tile, within = split_index(row, TILE)
+            group, chunk = split_index(index, GROUP // 4)
+            block = k.let((tile * (self.columns // GROUP) + group) * self.format.block_words)
+            words = [weights[block + word * TILE + within] for word in words_of_chunk(self.format, chunk)]
+            value = join(read_chunk(k, self.format, words, chunk))
+            if self.format.scaled:
+                scales = k.let(k.unpack_halves(weights[block + self.format.scales_at + within // 2]))
+                value *= select(within % 2 == 0, lane(scales, 0), lane(scales, 1))
+            out[k.block * (self.columns // 4) + index] = value
+
+
+@dataclass(frozen=True)
+class Rotations:
+    """For each token, `dim` cosines and then `dim` signed sines, laid out to multiply neighbouring pairs.
+
+    Angles are fractions of a turn in 32 bits, so whole turns fall away exactly, however long the context. The sine
+    is our own because WGSL promises only eleven bits of it.
+    """
+
+    dim: int
+    name = "rotations"
+    grid = (1, 1)
+
+    def emit(self, k: Builder) -> None:
+        frequencies, out = k.buffer("frequencies", "uint32"), k.buffer("out", "float32x2")
+        position = k.let(convert("uint32", State(k).position(k.block)))
+        with k.spread(self.dim // 2) as pair:
+            angle = k.let(frequencies[pair] * position)
+            sine, cosine = _sine(k, angle), _sine(k, angle + unsigned(QUARTER_TURN))
+            out[k.block * self.dim + pair] = join([cosine, cosine])
+            out[k.block * self.dim + self.dim // 2 + pair] = join([0.0 - sine, sine])
+
+
+def _sine(k: Builder, angle: Expr) -> Expr:
+    angle = k.let(angle)
+    mirrored = select(bitcast("int32", angle + unsigned(QUARTER_TURN)) < 0, unsigned(2 * QUARTER_TURN) - angle, angle)
+    radians = k.let(convert("float32", bitcast("int32", mirrored)) * (math.tau / 2**32))
+    return k.let(radians * polynomial(k.let(radians * radians), SINE_TERMS))

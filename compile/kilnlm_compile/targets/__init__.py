@@ -1,0 +1,24 @@
+"""Targets: each turns the decoder into a plan and its kernels."""
+
+import json
+from collections.abc import Sequence
+
+from kilnlm.errors import KilnError
+from kilnlm_compile.spec import Spec
+from kilnlm_compile.targets import cpu, webgpu
+from kilnlm_compile.weights import Weights
+
+TARGETS = ("webgpu", "cpu")
+
+
+def build_target(
+    name: str, spec: Spec, weights: Weights, context: int, platforms: Sequence[str] | None
+) -> dict[str, bytes]:
+    """The target's files, by their paths in the artifact."""
+    if name not in TARGETS:
+        raise KilnError(f"There is no target {name!r}. The targets are {', '.join(TARGETS)}.")
+    if name == "cpu":
+        plan, files = cpu.build(spec, weights, context, platforms)
+    else:
+        plan, files = webgpu.build(spec, weights, context), {}
+    return files | {f"{name}/plan.json": json.dumps(plan, separators=(",", ":")).encode()}

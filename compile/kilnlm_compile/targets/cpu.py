@@ -1,0 +1,98 @@
+"""The `cpu` target: one plan, and a shared library for each platform and instruction set."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+
+import tvm
+from tvm import tirx
+
+from kilnlm import plan
+from kilnlm.devices.native import this_platform
+from kilnlm.errors import KilnError
+from kilnlm_compile.decoder import lower_decoder
+from kilnlm_compile.formats import Format
+from kilnlm_compile.graph import Kernel, Tensor
+from kilnlm_compile.kernels.builder import Template
+from kilnlm_compile.kernels.cpu.attention import Attention
+from kilnlm_compile.kernels.cpu.builder import CpuBuilder
+from kilnlm_compile.kernels.cpu.isa import ISAS, Isa
+from kilnlm_compile.kernels.cpu.matmul import MatMul, Prepare, prepared_words
+from kilnlm_compile.kernels.cpu.pool import pool_functions
+from kilnlm_compile.kernels.linear import Input, Linear
+from kilnlm_compile.kernels.state import MAX_OUTPUTS, Heads
+from kilnlm_compile.operators import Bounds, Operators
+from kilnlm_compile.spec import Spec
+from kilnlm_compile.targets.linker import PLATFORMS, Platform, link
+from kilnlm_compile.weights import Weights
+
+BATCH = 256
+ATTENTION_TOKENS = 16
+# Past this context, there are too few KV heads to keep every core busy.
+SHORT_CONTEXT = 128
+SPLITS = 8
+
+
+class CpuOperators(Operators):
+    # Pieces are mapped where they lie in their shards, so none is joined to another.
+    max_buffer_bytes = 0
+
+    def kernel(self, template: Template, bindings: tuple[str, ...], first_row: int) -> Kernel:
+        return Kernel(template, bindings)
+
+    def prepare(self, input: Input, source: dict[str, Tensor], format: Format) -> tuple[Input, dict[str, Tensor]]:
+        prepared = self.graph.temporary(prepared_words(input, format, self.bounds.rows))
+        self.launch(Prepare(input, format), **source, out=prepared)
+        return Input(input.columns, input.stage), {"x": prepared}
+
+    def product(self, op: Linear) -> Template:
+        return MatMul(op, single=self.bounds.rows == 1)
+
+    def attention(self, heads: Heads) -> tuple[Template, int]:
+        if self.bounds.rows > 1:
+            return Attention(heads, ATTENTION_TOKENS), 1
+        splits = 1 if self.bounds.context <= SHORT_CONTEXT else SPLITS
+        return Attention(heads, splits=splits), splits
+
+
+def build(
+    spec: Spec, weights: Weights, context: int, platforms: Sequence[str] | None
+) -> tuple[plan.Plan, dict[str, bytes]]:
+    chosen = _platforms(platforms)
+    programs: dict[plan.Stage, list[Bounds]] = {
+        "layers": [Bounds(1, SHORT_CONTEXT), Bounds(1, context), Bounds(BATCH, context)],
+        "head": [Bounds(1, context), Bounds(MAX_OUTPUTS, context)],
+        "sample": [Bounds(MAX_OUTPUTS, context)],
+    }
+    result, resources = lower_decoder(spec, weights, context, CpuOperators, programs)
+    kernels = {name: kernel for kernel, name in resources.kernels.items()}
+    result["libraries"], files = [], {}
+    for platform, isa in ((each, isa) for each in chosen for isa in ISAS if isa.architecture == each.architecture):
+        library, result["kernels"] = build_library(kernels, isa, platform)
+        # A process never loads one path twice, so other code needs another name.
+        file = f"cpu/{platform.name}-{isa.name}-{hashlib.sha256(library).hexdigest()[:12]}{platform.suffix}"
+        files[file] = library
+        result["libraries"].append(
+            {"file": file, "platform": platform.name, "isa": isa.name, "features": list(isa.features)}
+        )
+    return result, files
+
+
+def build_library(kernels: Mapping[str, Kernel], isa: Isa, platform: Platform) -> tuple[bytes, dict[str, plan.Kernel]]:
+    functions, described = pool_functions(isa), dict[str, plan.Kernel]()
+    for name, kernel in kernels.items():
+        k = CpuBuilder(isa)
+        functions[name] = k.function(name, kernel.template, kernel.bindings)
+        described[name] = {"writes": k.writes()}
+    options = {"mtriple": platform.triple, "mcpu": "generic", "mattr": list(isa.attributes)}
+    target = tvm.target.Target({"kind": "llvm", **options})
+    module = tvm.IRModule({name: function.with_attr("target", target) for name, function in functions.items()})
+    compiled = tvm.get_global_func("target.build.llvm")(tirx.transform.LowerIntrin()(module), target)
+    return link(compiled, list(functions), platform), described
+
+
+def _platforms(names: Sequence[str] | None) -> list[Platform]:
+    names = names or [this_platform()]
+    for name in names:
+        if name not in PLATFORMS and name != "all":
+            raise KilnError(f"There are no CPU kernels for {name!r}. The platforms are {', '.join(PLATFORMS)} and all.")
+    return [platform for name, platform in PLATFORMS.items() if name in names or "all" in names]

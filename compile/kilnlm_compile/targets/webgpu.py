@@ -1,0 +1,97 @@
+"""The `webgpu` target: WGSL within the default limits, with no optional feature."""
+
+import re
+from dataclasses import replace
+
+import tvm
+from tvm import tirx
+
+from kilnlm import plan
+from kilnlm.errors import KilnError
+from kilnlm_compile.decoder import heads_of, lower_decoder
+from kilnlm_compile.formats import TILE, Format
+from kilnlm_compile.graph import Kernel, Tensor
+from kilnlm_compile.kernels.builder import Template
+from kilnlm_compile.kernels.gpu.attention import DecodeAttention, PrefillAttention
+from kilnlm_compile.kernels.gpu.builder import THREADS, GpuBuilder
+from kilnlm_compile.kernels.gpu.matmul import MatMul, Normalize
+from kilnlm_compile.kernels.gpu.matvec import MatVec
+from kilnlm_compile.kernels.linear import Input, Linear
+from kilnlm_compile.kernels.state import MAX_OUTPUTS, PAGE, Heads
+from kilnlm_compile.operators import Bounds, Operators
+from kilnlm_compile.spec import Spec
+from kilnlm_compile.weights import Weights
+
+MAX_BINDING_BYTES = 128 * 2**20
+MAX_WORKGROUP_BYTES = 16 * 2**10
+# Up to this many tokens, reading the weights again for each beats a mostly empty tile.
+FEW_TOKENS = 4
+SOME_TOKENS = 64
+# Up to this context, one workgroup a head beats splitting it and paying for another launch.
+SHORT_CONTEXT = 512
+
+
+class WebGpuOperators(Operators):
+    max_buffer_bytes = MAX_BINDING_BYTES
+
+    def kernel(self, template: Template, bindings: tuple[str, ...], first_row: int) -> Kernel:
+        return Kernel(template, bindings, first_row)
+
+    def prepare(self, input: Input, source: dict[str, Tensor], format: Format) -> tuple[Input, dict[str, Tensor]]:
+        if self.bounds.rows <= FEW_TOKENS or input.norm_eps is None:
+            return input, source
+        normalized = self.rows_of(input.columns)
+        self.launch(Normalize(input), **source, out=normalized)
+        return replace(input, norm_eps=None), {"x": normalized}
+
+    def product(self, op: Linear) -> Template:
+        if self.bounds.rows <= FEW_TOKENS:
+            tiles = op.rows // TILE
+            return MatVec(op, threads=64 if tiles > 2048 else 128, tiles=1, span=2)
+        if self.bounds.rows <= SOME_TOKENS:
+            return MatMul(op, rows=32, tokens=16, thread_rows=4, thread_tokens=2)
+        return MatMul(op, rows=64, tokens=64, thread_rows=8, thread_tokens=4)
+
+    def attention(self, heads: Heads) -> tuple[Template, int]:
+        if self.bounds.rows > FEW_TOKENS:
+            return PrefillAttention(heads), 1
+        if self.bounds.context <= SHORT_CONTEXT:
+            return DecodeAttention(heads, threads=128), 1
+        return DecodeAttention(heads, threads=128, splits=16), 16
+
+
+def build(spec: Spec, weights: Weights, context: int) -> plan.Plan:
+    longest = MAX_BINDING_BYTES // (2 * heads_of(spec).page_halves) * PAGE
+    if context > longest:
+        raise KilnError(
+            f"On WebGPU this model's context can be at most {longest} tokens, not {context}: "
+            f"one layer's cache must fit a binding of {MAX_BINDING_BYTES >> 20} MiB."
+        )
+    # A batch is one submit, which has to stay short on a slow GPU.
+    batch = 512 if spec.hidden_size <= 2048 else 256
+    programs: dict[plan.Stage, list[Bounds]] = {
+        "layers": [Bounds(FEW_TOKENS, SHORT_CONTEXT), *(Bounds(n, context) for n in (FEW_TOKENS, SOME_TOKENS, batch))],
+        "head": [Bounds(FEW_TOKENS, context), Bounds(MAX_OUTPUTS, context)],
+        "sample": [Bounds(MAX_OUTPUTS, context)],
+    }
+    result, resources = lower_decoder(spec, weights, context, WebGpuOperators, programs)
+    result["kernels"] = {name: build_kernel(name, kernel) for kernel, name in resources.kernels.items()}
+    for launch in (each for stage in result["stages"].values() for program in stage for each in program["launches"]):
+        launch.pop("first_row", None)
+    return result
+
+
+def build_kernel(name: str, kernel: Kernel) -> plan.Kernel:
+    k = GpuBuilder(getattr(kernel.template, "threads", THREADS), kernel.first_row)
+    function = k.function(name, kernel.template, kernel.bindings)
+    return {"writes": k.writes(), "source": wgsl(name, function)}
+
+
+def wgsl(name: str, function: tirx.PrimFunc) -> str:
+    target = tvm.target.Target({"kind": "webgpu", "max_shared_memory_per_block": MAX_WORKGROUP_BYTES})
+    module = tirx.transform.LowerIntrin()(tvm.IRModule({name: function.with_attr("target", target)}))
+    source = tvm.get_global_func("target.build.webgpu")(module, target).inspect_source()
+    # TVM guards against a padded grid through a uniform buffer. Our grids are exact, so both go.
+    source = re.sub(r"struct PODArgs \{.*?\}", "", source, flags=re.DOTALL)
+    lines = (line.strip() for line in source.splitlines())
+    return "\n".join(line for line in lines if line and "podArgs" not in line and not line.startswith("//"))

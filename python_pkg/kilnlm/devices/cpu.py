@@ -1,0 +1,136 @@
+"""Replays a plan on the processor: mapped weights, and one native call for each program."""
+
+import ctypes
+import mmap
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
+from numpy.typing import NDArray
+
+from kilnlm.devices import native
+from kilnlm.devices.base import Call, Tensors
+from kilnlm.errors import KilnError
+from kilnlm.plan import STATE, Library, Plan, Program
+
+
+def choose_library(plan: Plan) -> Library:
+    """The best library that this processor and system can run."""
+    libraries, platform = plan["libraries"], native.this_platform()
+    ours = [library for library in libraries if library["platform"] == platform]
+    if not ours:
+        built = ", ".join(dict.fromkeys(library["platform"] for library in libraries))
+        raise KilnError(f"This model's CPU kernels are for {built}. Compile it with --cpu-platform {platform}.")
+    for library in ours:
+        missing = [feature for feature in library["features"] if not __cpu_features__.get(feature)]
+        if not missing:
+            return library
+    raise KilnError(f"This processor lacks {', '.join(missing)}, which the CPU kernels need.")
+
+
+def default_threads() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class CpuDevice:
+    name = "cpu"
+    asynchronous = False
+
+    def __init__(self, plan: Plan, tensors: Tensors, library: Path, threads: int | None = None) -> None:
+        try:
+            self._library = ctypes.CDLL(str(library.resolve()))
+            self._buffers = {
+                name: tensors(buffer["tensors"][0]) if buffer["tensors"] else _zeros(buffer["bytes"])
+                for name, buffer in plan["buffers"].items()
+            }
+        except OSError as error:
+            raise KilnError(f"Could not load the model on the CPU: {error}") from error
+        self.threads = threads or default_threads()
+        self.description = f"{library.name.split('-')[2]}, {self.threads} thread{'s' * (self.threads > 1)}"
+        self._state = self._buffers[STATE].view(np.int32)
+        addresses = {name: buffer.ctypes.data for name, buffer in self._buffers.items()}
+        self._tables = {
+            stage: [self._table(program, addresses) for program in programs]
+            for stage, programs in plan["stages"].items()
+        }
+        self._pool = _Pool(self._library, self.threads)
+        self._stop = weakref.finalize(self, self._pool.stop)
+
+    def submit(self, state: NDArray[np.int32], calls: Sequence[Call]) -> None:
+        self._state[:] = state
+        for stage, program, rows in calls:
+            self._pool.run(self._tables[stage][program], rows)
+
+    def read(self, buffer: str, size: int) -> Callable[[], bytes]:
+        data = self._buffers[buffer][:size].tobytes()
+        return lambda: data
+
+    def close(self) -> None:
+        self._stop()
+        self._tables.clear()
+        self._buffers.clear()
+
+    def _table(self, program: Program, addresses: dict[str, int]) -> NDArray[np.uint64]:
+        rows = [
+            [
+                _address(self._library[launch["kernel"]]),
+                launch["groups"],
+                launch["rows_per_group"],
+                launch.get("first_row", 0),
+                *(addresses[name] for name in launch["buffers"]),
+                *[0] * (native.MAX_BINDINGS - len(launch["buffers"])),
+            ]
+            for launch in program["launches"]
+        ]
+        return np.array(rows, np.uint64)
+
+
+class _Pool:
+    """Workers spin in native code while steps keep coming, and sleep on an event when they stop."""
+
+    def __init__(self, library: ctypes.CDLL, threads: int) -> None:
+        self._run, self._serve = library[native.RUN], library[native.SERVE]
+        self._run.argtypes, self._serve.argtypes = [ctypes.c_uint64] * 5, [ctypes.c_uint64] * 2
+        self._memory = _zeros(threads * native.SCRATCH_BYTES + 8 * native.CONTROL_WORDS)
+        control = self._memory[threads * native.SCRATCH_BYTES :].view(np.uint64)
+        # The libraries import nothing, so they are handed the one system call that they use.
+        give_way = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+        control[native.THREADS], control[native.YIELD] = threads, _address(give_way)
+        self._control, self._scratch = control.ctypes.data, self._memory.ctypes.data
+        self._stopped = False
+        self._alarms = [threading.Event() for _ in range(threads - 1)]
+        for index, alarm in enumerate(self._alarms, 1):
+            scratch = self._scratch + index * native.SCRATCH_BYTES
+            threading.Thread(target=self._work, args=(alarm, scratch), name="kilnlm worker", daemon=True).start()
+
+    def run(self, table: NDArray[np.uint64], rows: int) -> None:
+        self._wake()
+        self._run(self._control, self._scratch, table.ctypes.data, len(table), rows)
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._wake()
+
+    def _wake(self) -> None:
+        for alarm in self._alarms:
+            if not alarm.is_set():
+                alarm.set()
+
+    def _work(self, alarm: threading.Event, scratch: int) -> None:
+        while not self._stopped and alarm.wait():
+            alarm.clear()
+            self._serve(self._control, scratch)
+
+
+def _zeros(size: int) -> NDArray[np.uint8]:
+    """Page-aligned, and backed by memory only once it is touched: a cache costs what the conversation uses."""
+    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
+
+
+def _address(function: object) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]

@@ -1,0 +1,27 @@
+"""The binary interface of a CPU library, which the compiler builds to and the runtime calls."""
+
+import platform
+
+RUN = "kilnlm_run"
+"""`(control, scratch, launches, count, rows)`: run launches in order, with whichever workers are serving."""
+SERVE = "kilnlm_serve"
+"""`(control, scratch)`: take tasks until none has come for a few milliseconds."""
+
+MAX_BINDINGS = 8
+SCRATCH_BYTES = 4 * 2**20
+
+# A launch is a row of 64-bit words.
+LAUNCH_KERNEL, LAUNCH_GROUPS, LAUNCH_ROWS_PER_GROUP, LAUNCH_FIRST_ROW, LAUNCH_BUFFERS = range(5)
+LAUNCH_WORDS = LAUNCH_BUFFERS + MAX_BINDINGS
+
+# So is the control block. Words that are written at different times lie 128 bytes apart.
+THREADS, YIELD = range(2)
+UNCLAIMED, LAUNCH, SIZE, UNITS = range(16, 20)
+UNFINISHED = 32
+CONTROL_WORDS = 48
+
+
+def this_platform() -> str:
+    system, machine = platform.system().lower(), platform.machine().lower()
+    names = {"darwin": "macos", "amd64": "x86_64", "aarch64": "arm64"}
+    return f"{names.get(system, system)}-{names.get(machine, machine)}"

@@ -1,0 +1,124 @@
+"""Replays a plan through `wgpu`. Pipelines and bind groups are all made at load."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import wgpu
+from numpy.typing import NDArray
+
+from kilnlm.devices.base import Call, Tensors
+from kilnlm.errors import KilnError
+from kilnlm.plan import STATE, Buffer, Kernel, Launch, Plan
+
+# A read stays valid while two more are queued.
+STAGING_BUFFERS = 3
+
+
+@cache
+def find_adapter() -> Any | None:
+    try:
+        return wgpu.gpu.request_adapter_sync(power_preference="high-performance")
+    except RuntimeError:
+        return None
+
+
+def is_software(adapter: Any) -> bool:
+    return bool(adapter.info["adapter_type"] == "CPU")
+
+
+class WebGpuDevice:
+    name = "webgpu"
+    asynchronous = True
+
+    def __init__(self, plan: Plan, tensors: Tensors) -> None:
+        adapter = find_adapter()
+        if adapter is None:
+            raise KilnError(
+                "No WebGPU adapter was found. Install a Vulkan, Metal or Direct3D 12 driver, or use the CPU."
+            )
+        self.description = adapter.info["device"] + (" (software adapter)" if is_software(adapter) else "")
+        self._device = adapter.request_device_sync()
+        self._staging: dict[str, list[Any]] = {}
+        try:
+            self._buffers = {name: self._create(buffer, tensors) for name, buffer in plan["buffers"].items()}
+            self._pipelines = {name: self._compile(name, kernel) for name, kernel in plan["kernels"].items()}
+            self._programs = {
+                stage: [[self._bind(launch) for launch in program["launches"]] for program in programs]
+                for stage, programs in plan["stages"].items()
+            }
+        except wgpu.GPUError as error:
+            megabytes = sum(buffer["bytes"] for buffer in plan["buffers"].values()) // 10**6
+            raise KilnError(f"{self.description} could not load the model ({megabytes} MB): {error}") from error
+
+    def submit(self, state: NDArray[np.int32], calls: Sequence[Call]) -> None:
+        self._device.queue.write_buffer(self._buffers[STATE], 0, state)
+        encoder = self._device.create_command_encoder()
+        compute = encoder.begin_compute_pass()
+        for stage, program, rows in calls:
+            for pipeline, bind_group, groups, rows_per_group in self._programs[stage][program]:
+                compute.set_pipeline(pipeline)
+                compute.set_bind_group(0, bind_group)
+                compute.dispatch_workgroups(groups, -(-rows // rows_per_group))
+        compute.end()
+        self._device.queue.submit([encoder.finish()])
+
+    def read(self, buffer: str, size: int) -> Callable[[], bytes]:
+        source = self._buffers[buffer]
+        ring = self._staging.setdefault(buffer, [])
+        staging = ring.pop(0) if len(ring) == STAGING_BUFFERS else None
+        staging = staging or self._device.create_buffer(size=source.size, usage="MAP_READ|COPY_DST")
+        ring.append(staging)
+        encoder = self._device.create_command_encoder()
+        encoder.copy_buffer_to_buffer(source, 0, staging, 0, size)
+        self._device.queue.submit([encoder.finish()])
+
+        def wait() -> bytes:
+            staging.map_sync("READ_NOSYNC", 0, size)
+            try:
+                return bytes(staging.read_mapped(0, size, copy=False))
+            finally:
+                staging.unmap()
+
+        return wait
+
+    def close(self) -> None:
+        for buffer in [*self._buffers.values(), *(staging for ring in self._staging.values() for staging in ring)]:
+            buffer.destroy()
+
+    def _create(self, described: Buffer, tensors: Tensors) -> Any:
+        size, filled, offset = described["bytes"], bool(described["tensors"]), 0
+        buffer = self._device.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
+        for data in map(tensors, described["tensors"]):
+            self._device.queue.write_buffer(buffer, offset, data)
+            offset += data.nbytes
+        if filled:
+            # Hands the upload over, so that its staging memory is freed as loading goes on.
+            self._device.queue.submit([])
+        return buffer
+
+    def _compile(self, name: str, kernel: Kernel) -> tuple[Any, Any]:
+        entries = [
+            {
+                "binding": index,
+                "visibility": "COMPUTE",
+                "buffer": {"type": "storage" if writes else "read-only-storage"},
+            }
+            for index, writes in enumerate(kernel["writes"])
+        ]
+        layout = self._device.create_bind_group_layout(entries=entries)
+        pipeline = self._device.create_compute_pipeline(
+            layout=self._device.create_pipeline_layout(bind_group_layouts=[layout]),
+            compute={"module": self._device.create_shader_module(code=kernel["source"]), "entry_point": name},
+        )
+        return pipeline, layout
+
+    def _bind(self, launch: Launch) -> tuple[Any, Any, int, int]:
+        pipeline, layout = self._pipelines[launch["kernel"]]
+        entries = [
+            {"binding": index, "resource": {"buffer": self._buffers[name]}}
+            for index, name in enumerate(launch["buffers"])
+        ]
+        bind_group = self._device.create_bind_group(layout=layout, entries=entries)
+        return pipeline, bind_group, launch["groups"], launch["rows_per_group"]
