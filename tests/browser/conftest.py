@@ -1,13 +1,14 @@
 """Real Chromium on its software WebGPU adapter, and local servers for it. `KILNLM_CHROMIUM` names another binary."""
 
 import contextlib
+import json
 import os
 import shutil
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from runtime_page import Runtime
+from runtime_page import BATCH, MODEL, Runtime
 from static_server import StaticServer
 
 import kilnlm
@@ -15,6 +16,7 @@ from kilnlm.site import build_site
 
 CHROMIUM_NAMES = ("chromium", "chromium-browser", "google-chrome")
 FLAGS = ["--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader"]
+THREADS = ["worker", "page"]
 # Long enough for a busy machine. No test measures time.
 PATIENCE_MS = 120_000
 
@@ -29,9 +31,9 @@ def browser():
         yield playwright.chromium.launch(executable_path=path, args=FLAGS)
 
 
-@pytest.fixture
-def page(browser):
-    """A new tab. The test fails if the tab leaves an error uncaught, or if it or a worker asks a second origin."""
+@contextlib.contextmanager
+def watched_page(browser):
+    """A new tab. It is a failure if the tab leaves an error uncaught, or if it or a worker asks a second origin."""
     errors, origins = [], set()
     with browser.new_context() as context:
         context.set_default_timeout(PATIENCE_MS)
@@ -41,6 +43,12 @@ def page(browser):
         yield page
     assert not errors
     assert len(origins) <= 1
+
+
+@pytest.fixture
+def page(browser):
+    with watched_page(browser) as page:
+        yield page
 
 
 @pytest.fixture
@@ -67,18 +75,35 @@ def tiny_site(tiny_artifact, tmp_path_factory):
 
 @pytest.fixture
 def server(serve, tiny_site):
-    """Serves the tiny site, with gpu_probe.js running ahead of the runtime on every thread."""
+    """The tiny site with empty kernels, for tests of all but the numbers: SwiftShader is slow to compile real ones."""
+
+    def empty_kernels(plan):
+        for name, kernel in plan["kernels"].items():
+            kernel["source"] = f"@compute @workgroup_size(1) fn {name}() {{}}"
+
     server = serve(tiny_site)
     server.add_probe()
+    for listing in json.loads(server.read("models.json")):
+        server.edit_plan(unquote(listing["url"]), empty_kernels)
     return server
 
 
-@pytest.fixture(params=[True, False], ids=["worker", "page"])
+@pytest.fixture(params=THREADS)
 def runtime(request, page, server):
-    return Runtime(page, server, worker=request.param)
+    """Not yet loaded, and with empty kernels."""
+    return Runtime(page, server, worker=request.param == "worker")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module", params=THREADS)
+def loaded(request, browser, tiny_site):
+    """The tiny model with its real kernels, in batches so small that its context holds several."""
+    with watched_page(browser) as page, StaticServer(tiny_site) as server:
+        server.add_probe()
+        server.edit_plan(MODEL, lambda plan: plan["state"].update(max_tokens=BATCH))
+        yield Runtime(page, server, worker=request.param == "worker").load()
+
+
+@pytest.fixture(scope="module")
 def reference(tiny_artifact):
     """The tiny model in Python, on the same kernels."""
     with kilnlm.load(tiny_artifact, device="webgpu") as model:

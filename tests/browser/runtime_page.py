@@ -3,6 +3,7 @@
 MODEL = "models/tiny/"
 MANIFEST = f"{MODEL}kilnlm.json"
 SHARD = f"{MODEL}weights/00000.safetensors"
+BATCH = 72
 
 HELPERS = """async () => {
   globalThis.kilnlm = await import("./kilnlm.js");

@@ -1,6 +1,7 @@
 """A file server on 127.0.0.1 that a test can make misbehave."""
 
 import contextlib
+import hashlib
 import json
 import mimetypes
 import threading
@@ -10,6 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 # Everything is served from a sub-path, as on GitHub Pages.
 PREFIX = "/some/project/"
+PLAN = "webgpu/plan.json"
 
 
 class StaticServer(ThreadingHTTPServer):
@@ -41,6 +43,14 @@ class StaticServer(ThreadingHTTPServer):
 
     def edit_json(self, name, **changes):
         self.replaced[name] = json.dumps(json.loads(self.read(name)) | changes).encode()
+
+    def edit_plan(self, model, edit):
+        """Serve the plan as `edit` leaves it, with a manifest that agrees."""
+        plan, manifest = json.loads(self.read(model + PLAN)), f"{model}kilnlm.json"
+        edit(plan)
+        data = self.replaced[model + PLAN] = json.dumps(plan).encode()
+        entry = {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+        self.edit_json(manifest, files=json.loads(self.read(manifest))["files"] | {PLAN: entry})
 
     def add_probe(self, setup=""):
         """Put gpu_probe.js, then `setup`, in front of the runtime. A worker gets them too, unlike an init script."""

@@ -1,12 +1,8 @@
 """Each way in which a load or a device fails gives one clear KilnError, on the page's thread and in a worker."""
 
-import hashlib
-import json
-
 import pytest
 from runtime_page import MANIFEST, MODEL, SHARD, Runtime
 
-PLAN = "webgpu/plan.json"
 # A software adapter has no memory to run out of, so its verdict is replaced.
 OUT_OF_MEMORY = """
 const pop = GPUDevice.prototype.popErrorScope;
@@ -17,14 +13,6 @@ GPUDevice.prototype.popErrorScope = function () {
 
 def assert_refused(error, words):
     assert error.startswith("KilnError: ") and words in error, error
-
-
-def edit_plan(server, edit):
-    plan = json.loads(server.read(MODEL + PLAN))
-    edit(plan)
-    data = server.replaced[MODEL + PLAN] = json.dumps(plan).encode()
-    entry = {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
-    server.edit_json(MANIFEST, files=json.loads(server.read(MANIFEST))["files"] | {PLAN: entry})
 
 
 @pytest.mark.parametrize(
@@ -62,12 +50,12 @@ def test_bad_file_is_named(page, server, name, damage, words):
 
 
 def test_kernel_that_does_not_compile_is_named(runtime):
-    edit_plan(runtime.server, lambda plan: plan["kernels"].update(broken={"writes": [], "source": "\nnot wgsl"}))
+    runtime.server.edit_plan(MODEL, lambda plan: plan["kernels"].update(broken={"writes": [], "source": "\nnot wgsl"}))
     assert_refused(runtime.try_load(), "kernel broken: line 2")
 
 
 def test_buffer_over_the_limit_is_refused(runtime):
-    edit_plan(runtime.server, lambda plan: plan["buffers"].update(huge={"bytes": 2**30, "tensors": []}))
+    runtime.server.edit_plan(MODEL, lambda plan: plan["buffers"].update(huge={"bytes": 2**30, "tensors": []}))
     assert_refused(runtime.try_load(), "exceeds the max buffer size")
 
 

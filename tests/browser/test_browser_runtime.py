@@ -3,8 +3,7 @@
 import json
 
 import numpy as np
-import pytest
-from runtime_page import MANIFEST, MODEL, Runtime, ids_of, prompt_of
+from runtime_page import BATCH, MANIFEST, MODEL, Runtime, ids_of, prompt_of
 
 import kilnlm
 from checkpoints import TINY_CONFIG
@@ -28,11 +27,6 @@ DEFAULT_LIMITS = {
 }
 
 
-@pytest.fixture(scope="module")
-def state(tiny_artifact):
-    return json.loads((tiny_artifact / "webgpu/plan.json").read_text())["state"]
-
-
 def assert_default_device(runtime):
     limits = runtime.on_gpu_thread(f"{list(DEFAULT_LIMITS)}.map((name) => probe.device.limits[name])")
     assert dict(zip(DEFAULT_LIMITS, limits, strict=True)) == DEFAULT_LIMITS
@@ -48,11 +42,11 @@ def assert_cheap_tokens(counts, tokens, layers):
     assert counts["bytesWritten"] <= 8192 * tokens
 
 
-def test_greedy_tokens_match_python_on_a_default_device(runtime, reference, state):
-    assert_default_device(runtime.load())
-    assert len(runtime.page.workers) == runtime.worker
-    for prompt in ["The potter stacks", prompt_of(1), prompt_of(state["max_tokens"] + 3)]:
-        assert runtime.generate(prompt, **GREEDY) == ids_of(reference.generate(prompt, **GREEDY))
+def test_greedy_tokens_match_python_on_a_default_device(loaded, reference):
+    assert_default_device(loaded)
+    assert len(loaded.page.workers) == loaded.worker
+    for prompt in ["The potter stacks", prompt_of(1), prompt_of(BATCH + 3)]:
+        assert loaded.generate(prompt, **GREEDY) == ids_of(reference.generate(prompt, **GREEDY))
 
 
 def test_real_model_matches_python_within_the_budget(page, serve, real_artifact, tmp_path):
@@ -72,9 +66,8 @@ def test_real_model_matches_python_within_the_budget(page, serve, real_artifact,
     assert_cheap_tokens(counts, tokens=2, layers=30)
 
 
-def test_decoded_tokens_create_nothing_and_read_four_bytes(runtime):
-    runtime.load()
-    counts = runtime.counts_during(lambda: runtime.generate([5], max_tokens=8, temperature=1, ignore_eos=True))
+def test_decoded_tokens_create_nothing_and_read_four_bytes(loaded):
+    counts = loaded.counts_during(lambda: loaded.generate([5], max_tokens=8, temperature=1, ignore_eos=True))
     assert_cheap_tokens(counts, tokens=8, layers=TINY_CONFIG["num_hidden_layers"])
 
 
@@ -89,30 +82,29 @@ def test_next_step_is_queued_before_an_id_is_read(runtime):
     assert (counts["writes"], counts["bytesRead"]) == (2, 0)
 
 
-def test_logits_match_python(runtime, reference, state):
-    ids = prompt_of(state["max_tokens"] + 3)
-    rows = runtime.load().run("async (ids) => JSON.stringify((await model.logits(ids)).map((row) => [...row]))", ids)
-    np.testing.assert_allclose(np.array(json.loads(rows)), reference.logits(ids), atol=0.01, strict=False)
+def test_logits_match_python(loaded, reference):
+    ids = prompt_of(BATCH + 3)
+    rows = loaded.run("async (ids) => JSON.stringify((await model.logits(ids)).map((row) => [...row]))", ids)
+    np.testing.assert_allclose(np.array(json.loads(rows)), reference.logits(ids), atol=0.01)
 
 
-def test_seeded_sampling_matches_python(runtime, reference):
-    runtime.load()
+def test_seeded_sampling_matches_python(loaded, reference):
     replies = set()
     for options in [{"seed": 1}, {"seed": 2**40 + 1}, {"seed": -3, "top_k": 5}, {"seed": 4, "top_p": 0.6}]:
         options = GREEDY | {"temperature": 1.5, "top_k": 0, "top_p": 1} | options
-        reply = runtime.generate("The fire", **options)
+        reply = loaded.generate("The fire", **options)
         assert reply == ids_of(reference.generate("The fire", **options))
         replies.add(tuple(reply))
     assert len(replies) == 4
 
 
-def test_chat_completions_have_openai_shapes(runtime, reference):
+def test_chat_completions_have_openai_shapes(loaded, reference):
     request = GREEDY | {"messages": MESSAGES, "model": "any", "n": 1, "stop": None}
     text = "".join(chunk.text for chunk in reference.chat(MESSAGES, **GREEDY))
     prompt_tokens = len(reference.template.encode(MESSAGES))
     usage = {"prompt_tokens": prompt_tokens, "completion_tokens": 8, "total_tokens": prompt_tokens + 8}
 
-    whole = runtime.load().run("(request) => model.chat.completions.create(request)", request)
+    whole = loaded.run("(request) => model.chat.completions.create(request)", request)
     assert (whole["object"], whole["usage"]) == ("chat.completion", usage)
     assert whole["choices"] == [
         {"index": 0, "message": {"role": "assistant", "content": text}, "logprobs": None, "finish_reason": "length"}
@@ -121,7 +113,7 @@ def test_chat_completions_have_openai_shapes(runtime, reference):
     request |= {"stream": True, "stream_options": {"include_usage": True}}
     request["max_completion_tokens"] = request.pop("max_tokens")
     script = "async (request) => Array.fromAsync(await model.chat.completions.create(request))"
-    *chunks, last = runtime.run(script, request)
+    *chunks, last = loaded.run(script, request)
     choices = [chunk["choices"][0] for chunk in chunks]
     assert {(chunk["id"], chunk["object"]) for chunk in chunks} == {(last["id"], "chat.completion.chunk")}
     assert choices[0]["delta"]["role"] == "assistant"
@@ -130,19 +122,18 @@ def test_chat_completions_have_openai_shapes(runtime, reference):
     assert (last["choices"], last["usage"]) == ([], usage)
 
 
-def test_bad_requests_are_refused_by_name_and_leave_the_model_usable(runtime, reference):
-    runtime.load()
+def test_bad_requests_are_refused_by_name_and_leave_the_model_usable(loaded, reference):
     create = "(request) => failure(model.chat.completions.create(request))"
     for bad in [{"tools": []}, {"n": 2}, {"temperature": -1}, {"max_completion_tokens": 3}, {"messages": []}]:
-        error = runtime.run(create, GREEDY | {"messages": MESSAGES, "stream": True} | bad)
+        error = loaded.run(create, GREEDY | {"messages": MESSAGES, "stream": True} | bad)
         assert error.startswith("KilnError") and next(iter(bad)) in error
-    too_long = runtime.run("(ids) => failure(collect(model.generate(ids)))", prompt_of(600))
+    too_long = loaded.run("(ids) => failure(collect(model.generate(ids)))", prompt_of(600))
     assert too_long == "KilnError: The prompt has 600 tokens, but the model's context holds 512."
-    assert runtime.run("failure(model.logits([301]))").startswith("KilnError: A token id")
-    assert runtime.generate([5], **GREEDY) == ids_of(reference.generate([5], **GREEDY))
+    assert loaded.run("failure(model.logits([301]))").startswith("KilnError: A token id")
+    assert loaded.generate([5], **GREEDY) == ids_of(reference.generate([5], **GREEDY))
 
 
-def test_interleaved_and_abandoned_streams_stay_right(runtime, reference):
+def test_interleaved_and_abandoned_streams_stay_right(loaded, reference):
     prompts = [prompt_of(5), prompt_of(3) + prompt_of(2, step=11)]
     script = """async ([prompts, options]) => {
       await model.generate([9], options).next();
@@ -152,28 +143,28 @@ def test_interleaved_and_abandoned_streams_stay_right(runtime, reference):
       return Promise.all(streams);
     }"""
     expected = [ids_of(reference.generate(prompt, **GREEDY)) for prompt in prompts]
-    assert runtime.load().run(script, [prompts, GREEDY]) == expected
+    assert loaded.run(script, [prompts, GREEDY]) == expected
 
 
-def test_abort_stops_a_long_prompt_between_batches(runtime, reference, state):
-    prompt = prompt_of(2 * state["max_tokens"] + 1)
-    runtime.load().on_gpu_thread("probe.waitsBeforePause = 0")
+def test_abort_stops_a_long_prompt_between_batches(loaded, reference):
+    prompt = prompt_of(2 * BATCH + 1)
+    loaded.on_gpu_thread("probe.waitsBeforePause = 0")
 
     def abort_midway():
         start = """(prompt) => {
           globalThis.stop = new AbortController();
           globalThis.outcome = failure(collect(model.generate(prompt, { signal: stop.signal })));
         }"""
-        runtime.run(start, prompt_of(511))
-        runtime.on_gpu_thread("probe.paused")
-        assert runtime.run("stop.abort(), outcome").startswith("AbortError")
+        loaded.run(start, prompt_of(511))
+        loaded.on_gpu_thread("probe.paused")
+        assert loaded.run("stop.abort(), outcome").startswith("AbortError")
         # A round trip, after which a worker has heard of the abort.
-        runtime.run("(messages) => model.template.encode(messages)", MESSAGES)
-        runtime.on_gpu_thread("probe.resume()")
-        runtime.run("model.reset()")
+        loaded.run("(messages) => model.template.encode(messages)", MESSAGES)
+        loaded.on_gpu_thread("probe.resume()")
+        loaded.run("model.reset()")
 
-    assert runtime.counts_during(abort_midway)["writes"] == 2
-    assert runtime.generate(prompt, **GREEDY) == ids_of(reference.generate(prompt, **GREEDY))
+    assert loaded.counts_during(abort_midway)["writes"] == 2
+    assert loaded.generate(prompt, **GREEDY) == ids_of(reference.generate(prompt, **GREEDY))
 
 
 def test_progress_rises_to_the_size_of_the_download(runtime):
