@@ -38,7 +38,8 @@ def repository(tmp_path_factory):
     call("git", "init", folder)
     call("git", "--work-tree", CHECKOUT, "add", "--all", cwd=folder)
     call("git", "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false", "commit", "-m.", cwd=folder)
-    return f"git+{folder.as_uri()}"
+    # pip 23 wants a host in the URL of a named requirement.
+    return f"git+file://localhost{folder}"
 
 
 @pytest.fixture(scope="module")
