@@ -56,12 +56,12 @@ def test_real_model_matches_python_within_the_budget(page, serve, real_artifact,
     server.add_probe()
     runtime = Runtime(page, server, worker=True).load(listing["url"])
     assert_default_device(runtime)
-    prompt, options = "The capital of France is", GREEDY | {"max_tokens": 3}
+    prompt, options = "one, two, three,", GREEDY | {"max_tokens": 3}
     with kilnlm.load(artifact, device="webgpu") as model:
         expected = list(model.generate(prompt, **options))
     chunks = runtime.run("([prompt, options]) => Array.fromAsync(model.generate(prompt, options))", [prompt, options])
     assert [chunk["token_ids"] for chunk in chunks] == [list(chunk.token_ids) for chunk in expected]
-    assert chunks[0]["text"] == " Paris"
+    assert chunks[0]["text"] == " four"
     counts = runtime.counts_during(lambda: runtime.generate([1], **GREEDY | {"max_tokens": 2}))
     assert_cheap_tokens(counts, tokens=2, layers=30)
 
