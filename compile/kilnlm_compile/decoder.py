@@ -31,7 +31,8 @@ def layers(ops: Operators, spec: Spec, weights: Weights) -> None:
         cache = ops.graph.persistent(f"cache.{index}", ops.layout["pages"] * heads.page_halves // 2)
         queries, source = ops.rows_of(heads.width), {"x": hidden, "norm": ops.vector(layer.attention_norm)}
         ops.linear(normed, source, layer.qkv, RotateAndCache(heads), rotations=rotations, cache=cache, out=queries)
-        attended = ops.attend(heads, queries, cache)
+        attended = ops.rows_of(heads.width)
+        ops.attend(heads, queries, cache, attended)
         ops.linear(Input(heads.width), {"x": attended}, layer.attention_out, residual, out=hidden)
 
         activated, source = ops.rows_of(spec.intermediate_size), {"x": hidden, "norm": ops.vector(layer.mlp_norm)}

@@ -57,9 +57,8 @@ class Operators(ABC):
             template = self.product(Linear(input, matrix.format, len(rows), then))
             self.launch(template, rows.start, weights=weights, **source, **buffers)
 
-    def attend(self, heads: Heads, queries: Tensor, cache: Tensor) -> Tensor:
+    def attend(self, heads: Heads, queries: Tensor, cache: Tensor, out: Tensor) -> None:
         template, splits = self.attention(heads)
-        out = self.rows_of(heads.width)
         if splits == 1:
             self.launch(template, queries=queries, cache=cache, out=out)
         else:
@@ -67,7 +66,6 @@ class Operators(ABC):
             partial = self.rows_of(heads.queries * splits * merge.record)
             self.launch(template, queries=queries, cache=cache, out=partial)
             self.launch(merge, partial=partial, out=out)
-        return out
 
     @abstractmethod
     def kernel(self, template: Template, bindings: tuple[str, ...], first_row: int) -> Kernel: ...

@@ -153,6 +153,10 @@ class Builder(ABC):
         """Code for one thread of the group."""
 
     @abstractmethod
+    def wrapping(self, combine: Combine, a: Expr, b: Expr) -> Expr:
+        """The sum or product of two uint32 values, modulo 2 ** 32."""
+
+    @abstractmethod
     def exp2(self, value: Expr) -> Expr: ...
 
     @abstractmethod

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from operator import add, mul
 
 from tvm import tirx
 
@@ -17,6 +18,7 @@ from kilnlm_compile.kernels.vectors import (
     greatest,
     join,
     lane,
+    least,
     polynomial,
     select,
     split_index,
@@ -70,14 +72,14 @@ class Rotations:
         frequencies, out = k.buffer("frequencies", "uint32"), k.buffer("out", "float32x2")
         position = k.let(convert("uint32", State(k).position(k.block)))
         with k.spread(self.dim // 2) as pair:
-            angle = k.let(frequencies[pair] * position)
-            sine, cosine = _sine(k, angle), _sine(k, angle + unsigned(QUARTER_TURN))
+            angle = k.let(k.wrapping(mul, frequencies[pair], position))
+            sine, cosine = _sine(k, angle), _sine(k, k.wrapping(add, angle, unsigned(QUARTER_TURN)))
             out[k.block * self.dim + pair] = join([cosine, cosine])
             out[k.block * self.dim + self.dim // 2 + pair] = join([0.0 - sine, sine])
 
 
 def _sine(k: Builder, angle: Expr) -> Expr:
-    angle = k.let(angle)
-    mirrored = select(bitcast("int32", angle + unsigned(QUARTER_TURN)) < 0, unsigned(2 * QUARTER_TURN) - angle, angle)
-    radians = k.let(convert("float32", bitcast("int32", mirrored)) * (math.tau / 2**32))
+    turns = k.let(convert("float32", bitcast("int32", angle)) * 2.0**-32)
+    # Angles past a quarter turn are mirrored back.
+    radians = k.let(greatest(least(turns, 0.5 - turns), -0.5 - turns) * math.tau)
     return k.let(radians * polynomial(k.let(radians * radians), SINE_TERMS))

@@ -8,7 +8,7 @@ depend on how a device shares out the vocabulary.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from operator import add
+from operator import add, mul
 
 from kilnlm import plan
 from kilnlm_compile.formats import padded
@@ -56,13 +56,13 @@ class Sample:
 
             position = convert("uint32", state.position(state.source("sample", k.block)))
             low, high = (state.output(k.block, at, "uint32") for at in (plan.OUTPUT_SEED_LOW, plan.OUTPUT_SEED_HIGH))
-            stream = _mix(k, _mix(k, _mix(k, low + unsigned(0x9E3779B9)) ^ high) + position)
+            stream = _mix(k, k.wrapping(add, _mix(k, _mix(k, low ^ unsigned(0x9E3779B9)) ^ high), position))
             salt = _mix(k, stream ^ low)
             # The limits keep the product finite at the smallest temperatures.
             sharpness = k.let(LOG2_E / greatest(temperature, 1e-20))
 
             def score(ids: Expr, logits: Expr) -> Expr:
-                noise = _gumbel(k, _mix(k, _mix(k, bitcast("uint32", ids) ^ stream) + salt))
+                noise = _gumbel(k, _mix(k, _mix(k, bitcast("uint32", ids) ^ stream) ^ salt))
                 return select(logits >= floor.value, greatest(logits - top, -1e9) * sharpness + noise, -HUGE)
 
             chosen.value = row.argmax(score)[1]
@@ -135,7 +135,7 @@ def _mix(k: Builder, bits: Expr) -> Expr:
     """MurmurHash3's 32-bit finaliser."""
     for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         bits = k.let(bits)
-        bits = (bits ^ (bits >> unsigned(shift))) * unsigned(multiplier)
+        bits = k.wrapping(mul, bits ^ (bits >> unsigned(shift)), unsigned(multiplier))
     bits = k.let(bits)
     return k.let(bits ^ (bits >> unsigned(16)))
 

@@ -67,17 +67,13 @@ def build(
     kernels = {name: kernel for kernel, name in resources.kernels.items()}
     result["libraries"], files = [], {}
     for platform, isa in ((each, isa) for each in chosen for isa in ISAS if isa.architecture == each.architecture):
-        library, result["kernels"] = build_library(kernels, isa, platform)
-        # A process never loads one path twice, so other code needs another name.
-        file = f"cpu/{platform.name}-{isa.name}-{hashlib.sha256(library).hexdigest()[:12]}{platform.suffix}"
-        files[file] = library
-        result["libraries"].append(
-            {"file": file, "platform": platform.name, "isa": isa.name, "features": list(isa.features)}
-        )
+        library, code, result["kernels"] = build_library(kernels, isa, platform)
+        result["libraries"].append(library)
+        files[library["file"]] = code
     return result, files
 
 
-def build_library(kernels: Mapping[str, Kernel], isa: Isa, platform: Platform) -> tuple[bytes, dict[str, plan.Kernel]]:
+def build_library(kernels: Mapping[str, Kernel], isa: Isa, platform: Platform) -> tuple[plan.Library, bytes, dict[str, plan.Kernel]]:
     functions, described = pool_functions(isa), dict[str, plan.Kernel]()
     for name, kernel in kernels.items():
         k = CpuBuilder(isa)
@@ -87,7 +83,10 @@ def build_library(kernels: Mapping[str, Kernel], isa: Isa, platform: Platform) -
     target = tvm.target.Target({"kind": "llvm", **options})
     module = tvm.IRModule({name: function.with_attr("target", target) for name, function in functions.items()})
     compiled = tvm.get_global_func("target.build.llvm")(tirx.transform.LowerIntrin()(module), target)
-    return link(compiled, list(functions), platform), described
+    code = link(compiled, list(functions), platform)
+    # A process never loads one path twice, so other code needs another name.
+    file = f"cpu/{platform.name}-{isa.name}-{hashlib.sha256(code).hexdigest()[:12]}{platform.suffix}"
+    return {"file": file, "platform": platform.name, "isa": isa.name, "features": list(isa.features)}, code, described
 
 
 def _platforms(names: Sequence[str] | None) -> list[Platform]:

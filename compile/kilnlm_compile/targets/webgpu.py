@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import tvm
 from tvm import tirx
@@ -30,6 +31,16 @@ SOME_TOKENS = 64
 # Up to this context, one workgroup a head beats splitting it and paying for another launch.
 SHORT_CONTEXT = 512
 
+MATVECS = {
+    "narrow": partial(MatVec, threads=64, tiles=1, span=2),
+    "wide": partial(MatVec, threads=256, tiles=2, span=4, unroll=2),
+    "one": partial(MatVec, threads=128, tiles=1, span=1),
+}
+MATMULS = {
+    "small": partial(MatMul, rows=32, tokens=16, thread_rows=4, thread_tokens=2),
+    "large": partial(MatMul, rows=128, tokens=64, thread_rows=8, thread_tokens=8, depth=16),
+}
+
 
 class WebGpuOperators(Operators):
     max_buffer_bytes = MAX_BINDING_BYTES
@@ -45,12 +56,7 @@ class WebGpuOperators(Operators):
         return replace(input, norm_eps=None), {"x": normalized}
 
     def product(self, op: Linear) -> Template:
-        if self.bounds.rows <= FEW_TOKENS:
-            tiles = op.rows // TILE
-            return MatVec(op, threads=64 if tiles > 2048 else 128, tiles=1, span=2)
-        if self.bounds.rows <= SOME_TOKENS:
-            return MatMul(op, rows=32, tokens=16, thread_rows=4, thread_tokens=2)
-        return MatMul(op, rows=64, tokens=64, thread_rows=8, thread_tokens=4)
+        return choose_product(op, self.bounds.rows)
 
     def attention(self, heads: Heads) -> tuple[Template, int]:
         if self.bounds.rows > FEW_TOKENS:
@@ -58,6 +64,15 @@ class WebGpuOperators(Operators):
         if self.bounds.context <= SHORT_CONTEXT:
             return DecodeAttention(heads, threads=128), 1
         return DecodeAttention(heads, threads=128, splits=16), 16
+
+
+def choose_product(op: Linear, tokens: int) -> Template:
+    if tokens <= FEW_TOKENS:
+        tiles = op.rows // TILE
+        return MatVec(op, threads=64 if tiles > 2048 else 128, tiles=1, span=2)
+    if tokens <= SOME_TOKENS:
+        return MatMul(op, rows=32, tokens=16, thread_rows=4, thread_tokens=2)
+    return MatMul(op, rows=64, tokens=64, thread_rows=8, thread_tokens=4)
 
 
 def build(spec: Spec, weights: Weights, context: int) -> plan.Plan:
@@ -90,8 +105,11 @@ def build_kernel(name: str, kernel: Kernel) -> plan.Kernel:
 def wgsl(name: str, function: tirx.PrimFunc) -> str:
     target = tvm.target.Target({"kind": "webgpu", "max_shared_memory_per_block": MAX_WORKGROUP_BYTES})
     module = tirx.transform.LowerIntrin()(tvm.IRModule({name: function.with_attr("target", target)}))
-    source = tvm.get_global_func("target.build.webgpu")(module, target).inspect_source()
-    # TVM guards against a padded grid through a uniform buffer. Our grids are exact, so both go.
+    return strip_wgsl(tvm.get_global_func("target.build.webgpu")(module, target).inspect_source())
+
+
+def strip_wgsl(source: str) -> str:
+    """TVM guards against a padded grid through a uniform buffer. Our grids are exact, so both go, with the layout."""
     source = re.sub(r"struct PODArgs \{.*?\}", "", source, flags=re.DOTALL)
     lines = (line.strip() for line in source.splitlines())
     return "\n".join(line for line in lines if line and "podArgs" not in line and not line.startswith("//"))

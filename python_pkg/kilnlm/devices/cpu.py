@@ -62,7 +62,7 @@ class CpuDevice:
         self._stop = weakref.finalize(self, self._pool.stop)
 
     def submit(self, state: NDArray[np.int32], calls: Sequence[Call]) -> None:
-        self._state[:] = state
+        self._state[: len(state)] = state
         for stage, program, rows in calls:
             self._pool.run(self._tables[stage][program], rows)
 

@@ -1,6 +1,7 @@
 """Replays a plan through `wgpu`. Pipelines and bind groups are all made at load."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
@@ -32,18 +33,20 @@ class WebGpuDevice:
     name = "webgpu"
     asynchronous = True
 
-    def __init__(self, plan: Plan, tensors: Tensors) -> None:
+    def __init__(self, plan: Plan, tensors: Tensors, features: Sequence[str] = ()) -> None:
         adapter = find_adapter()
         if adapter is None:
             raise KilnError(
                 "No WebGPU adapter was found. Install a Vulkan, Metal or Direct3D 12 driver, or use the CPU."
             )
         self.description = adapter.info["device"] + (" (software adapter)" if is_software(adapter) else "")
-        self._device = adapter.request_device_sync()
+        self._device = adapter.request_device_sync(required_features=list(features))
         self._staging: dict[str, list[Any]] = {}
         try:
-            self._buffers = {name: self._create(buffer, tensors) for name, buffer in plan["buffers"].items()}
-            self._pipelines = {name: self._compile(name, kernel) for name, kernel in plan["kernels"].items()}
+            with ThreadPoolExecutor() as compilers:
+                pipelines = compilers.map(self._compile, plan["kernels"], plan["kernels"].values())
+                self._buffers = {name: self._create(buffer, tensors) for name, buffer in plan["buffers"].items()}
+                self._pipelines = dict(zip(plan["kernels"], pipelines, strict=True))
             self._programs = {
                 stage: [[self._bind(launch) for launch in program["launches"]] for program in programs]
                 for stage, programs in plan["stages"].items()
@@ -53,7 +56,9 @@ class WebGpuDevice:
             raise KilnError(f"{self.description} could not load the model ({megabytes} MB): {error}") from error
 
     def submit(self, state: NDArray[np.int32], calls: Sequence[Call]) -> None:
-        self._device.queue.write_buffer(self._buffers[STATE], 0, state)
+        self.execute(state, self.encode(calls))
+
+    def encode(self, calls: Sequence[Call]) -> Any:
         encoder = self._device.create_command_encoder()
         compute = encoder.begin_compute_pass()
         for stage, program, rows in calls:
@@ -62,7 +67,11 @@ class WebGpuDevice:
                 compute.set_bind_group(0, bind_group)
                 compute.dispatch_workgroups(groups, -(-rows // rows_per_group))
         compute.end()
-        self._device.queue.submit([encoder.finish()])
+        return encoder.finish()
+
+    def execute(self, state: NDArray[np.int32], commands: Any) -> None:
+        self._device.queue.write_buffer(self._buffers[STATE], 0, state)
+        self._device.queue.submit([commands])
 
     def read(self, buffer: str, size: int) -> Callable[[], bytes]:
         source = self._buffers[buffer]

@@ -115,6 +115,10 @@ class CpuBuilder(Builder):
         """To the nearest int32, for values below 2 ** 22."""
         return bitcast("int32", value + ROUNDER) - bitcast("int32", splat(ROUNDER, lanes_of(value)))
 
+    def wrapping(self, combine: Combine, a: Expr, b: Expr) -> Expr:
+        # TVM tells LLVM that no arithmetic overflows. LLVM narrows this back to one instruction.
+        return convert("uint32", combine(convert("uint64", a), convert("uint64", b)))
+
     def exp2(self, value: Expr) -> Expr:
         # The floor keeps products of the result clear of denormals, which are slow.
         value = self.let(greatest(value, -100.0))

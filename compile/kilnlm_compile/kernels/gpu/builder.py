@@ -79,6 +79,9 @@ class GpuBuilder(Builder):
     def leader(self) -> AbstractContextManager[None]:
         return self.when(self.thread == 0)
 
+    def wrapping(self, combine: Combine, a: Expr, b: Expr) -> Expr:
+        return combine(a, b)
+
     def exp2(self, value: Expr) -> Expr:
         return tirx.call_pure_extern(value.ty.dtype, "exp2", value)
 

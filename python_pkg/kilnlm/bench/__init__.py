@@ -1,0 +1,1 @@
+"""Benchmarks: a whole model, a peer beside it, and single kernels."""

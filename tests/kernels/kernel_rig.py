@@ -1,0 +1,54 @@
+"""What a kernel case is written with: buffers that have contents, a step's state, and the expected results."""
+
+import numpy as np
+
+from kilnlm import plan
+from kilnlm_compile.graph import Graph
+from kilnlm_compile.kernels.state import PAGE, state_layout
+
+CONTEXT = 2048
+# Sequences have interleaved, shuffled pages.
+SEQUENCES = 2
+
+
+class Rig:
+    def __init__(self, operators, resources, bounds, key_run, tolerance):
+        self.layout = state_layout(128, CONTEXT * SEQUENCES)
+        self.ops = operators(Graph(resources), bounds, self.layout)
+        self.rng = np.random.default_rng(0)
+        self.key_run, self.quantized_tolerance = key_run, tolerance
+        self.state = np.zeros(self.layout["pages_at"] + self.layout["pages"], np.int32)
+        self.tokens = self.state[self.layout["tokens_at"] : self.layout["pages_at"]].reshape(-1, plan.TOKEN_WORDS)
+        self.outputs = self.state[self.layout["outputs_at"] : self.layout["tokens_at"]].reshape(-1, plan.OUTPUT_WORDS)
+        self.contents, self.expected = {}, {}
+
+    def normal(self, *shape):
+        return self.rng.standard_normal(shape, np.float32)
+
+    def buffer(self, name, array):
+        self.contents[name] = array.copy()
+        return self.ops.graph.persistent(name, array.nbytes // 4, [name])
+
+    def expect(self, name, array, relative):
+        self.expected[name] = array.astype(self.contents[name].dtype), relative * float(np.abs(array).max())
+
+    def place(self, runs):
+        """Lay out one run of (first position, tokens) for each sequence. Returns each token's position and pages."""
+        needed = [-(-(first + count) // PAGE) for first, count in runs]
+        self.page_count = sum(needed) + 1
+        tables = np.split(self.rng.permutation(self.page_count), np.cumsum(needed))
+        placed = []
+        for sequence, (first, count) in enumerate(runs):
+            at = self.layout["pages_at"] + sequence * CONTEXT // PAGE
+            self.state[at : at + needed[sequence]] = tables[sequence]
+            for position in range(first, first + count):
+                self.tokens[len(placed), [plan.TOKEN_POSITION, plan.TOKEN_PAGE_TABLE]] = position, at
+                placed.append((position, tables[sequence]))
+        self.state[plan.TOKEN_COUNT] = len(placed)
+        return placed
+
+    def stored_cache(self, cache):
+        """From `[page, head, keys or values, slot, dim]` to the layout that kernels use."""
+        pages, heads, _, _, dim = cache.shape
+        keys = cache[:, :, 0].reshape(pages, heads, PAGE, dim // self.key_run, self.key_run).swapaxes(2, 3)
+        return np.stack([keys.reshape(pages, heads, PAGE, dim), cache[:, :, 1]], 2).astype(np.float16)

@@ -1,0 +1,71 @@
+"""Runs built kernel cases on a device and checks them. It needs only the base install, so it also runs as a program
+on an emulator or on another machine: `python kernel_runner.py BUNDLE...`, with files from `kernel_cases.py`.
+"""
+
+import gzip
+import pickle
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from kilnlm.devices.base import Call
+from kilnlm.devices.cpu import CpuDevice, choose_library
+from kilnlm.errors import KilnError
+
+
+def runs_here(bundle):
+    try:
+        return "library" not in bundle or bool(choose_library({"libraries": [bundle["library"]]}))
+    except KilnError:
+        return False
+
+
+def open_device(bundle, case, folder):
+    def tensors(name):
+        return case["contents"][name].reshape(-1).view(np.uint8).copy()
+
+    if "library" not in bundle:
+        from kilnlm.devices.webgpu import WebGpuDevice
+
+        return WebGpuDevice(case["plan"], tensors)
+    library = Path(folder, bundle["library"]["file"].split("/")[-1])
+    if not library.exists():
+        library.write_bytes(bundle["code"])
+    return CpuDevice(case["plan"], tensors, library, threads=3)
+
+
+def check(bundle, case, folder):
+    """Whole buffers are compared, so a write outside the result fails too."""
+    device = open_device(bundle, case, folder)
+    try:
+        device.submit(case["state"], [Call("layers", 0, case["rows"])])
+        for name, (expected, tolerance) in case["expected"].items():
+            actual = np.frombuffer(device.read(name, expected.nbytes)(), expected.dtype).reshape(expected.shape)
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, equal_nan=False, err_msg=name)
+    finally:
+        device.close()
+
+
+def main(paths):
+    passed = failed = 0
+    for path in paths:
+        bundle = pickle.loads(gzip.decompress(Path(path).read_bytes()))
+        if not runs_here(bundle):
+            print(f"{path}: not for this processor")
+            continue
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            for name, case in bundle["cases"].items():
+                try:
+                    check(bundle, case, folder)
+                    passed += 1
+                except AssertionError as error:
+                    failed += 1
+                    print(f"{path}: {name}: {str(error)[:400]}")
+    print(f"kernel cases: {passed} right, {failed} wrong")
+    return int(failed > 0 or not passed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,194 @@
+"""The table of kernel cases. Each is an operator at an awkward size, with its result worked out in NumPy."""
+
+from functools import partial
+
+import numpy as np
+
+from kilnlm import plan
+from kilnlm_compile.formats import F16, Q4, Q8, padded
+from kilnlm_compile.kernels.epilogues import Residual, RotateAndCache, Store, SwiGlu
+from kilnlm_compile.kernels.inputs import Rotations
+from kilnlm_compile.kernels.linear import Input
+from kilnlm_compile.kernels.sampler import Sample
+from kilnlm_compile.kernels.state import PAGE, Heads
+from kilnlm_compile.quantize import quantize
+from kilnlm_compile.weights import Matrix, Piece
+
+EXACT = 2e-4
+HALF = 1e-3
+EPS = 1e-5
+
+
+class SplitMatrix(Matrix):
+    """In pieces of 64 rows, as a matrix too large for one buffer would be."""
+
+    @property
+    def pieces(self):
+        return [Piece(f"w.{at}", range(at, min(at + 64, self.rows))) for at in range(0, self.rows, 64)]
+
+
+def add_matrix(rig, format, rows, columns, split):
+    matrix = (SplitMatrix if split else Matrix)("w", rows, columns, format)
+    if split:
+        rig.ops.max_buffer_bytes = 0
+    source = rig.normal(rows, columns) / columns**0.5
+    parts = [quantize(source[piece.rows.start : piece.rows.stop], format) for piece in matrix.pieces]
+    rig.contents |= {piece.name: part.pack() for piece, part in zip(matrix.pieces, parts, strict=True)}
+    return matrix, np.concatenate([part.values() for part in parts]).astype(np.float64)
+
+
+def two_sequences(tokens, depth):
+    return [(depth, tokens)] if tokens == 1 else [(depth, tokens - tokens // 3), (5, tokens // 3)]
+
+
+def product(rig, tokens, *, format, rows, columns, then, norm=False, stage="layers", split=False):
+    matrix, weights = add_matrix(rig, format, rows, columns, split)
+    placed = rig.place(two_sequences(tokens, 60))
+    x = rig.normal(tokens + 3, columns) * 3
+    x[0, :32] = 0
+    source, chosen = {"x": rig.buffer("x", x)}, x[:tokens]
+    if stage == "head":
+        tokens = rig.state[plan.OUTPUT_COUNT] = min(tokens, len(rig.outputs))
+        rig.outputs[:tokens, plan.OUTPUT_TOKEN] = picked = rig.rng.permutation(len(x))[:tokens]
+        chosen = x[picked]
+    if norm:
+        gain = 1 + rig.normal(columns) / 4
+        source["norm"] = rig.buffer("norm", gain)
+        chosen = chosen / np.sqrt((chosen**2).mean(1, keepdims=True) + EPS) * gain
+    result, tolerance = chosen @ weights.T, rig.quantized_tolerance if format.scaled else EXACT
+
+    width = then.heads.width if isinstance(then, RotateAndCache) else rows // 2 if isinstance(then, SwiGlu) else then.stride
+    out = rig.normal(tokens + 1, width)
+    buffers = {"out": rig.buffer("out", out)}
+    match then:
+        case Store():
+            # Rows that pad the last vector may be written, as zeros.
+            out[:, rows:] = rig.contents["out"][:, rows:] = 0
+            out[:tokens, :rows] = result
+        case Residual():
+            out[:tokens] += result
+        case SwiGlu():
+            out[:tokens] = result[:, ::2] / (1 + np.exp(-result[:, ::2])) * result[:, 1::2]
+        case RotateAndCache(heads):
+            angles = rig.normal(tokens, heads.dim // 2)
+            buffers["rotations"] = rig.buffer("rotations", rotation_table(angles))
+            cache = rig.normal(rig.page_count, heads.kv, 2, PAGE, heads.dim)
+            buffers["cache"] = rig.buffer("cache", rig.stored_cache(cache))
+            result = result.reshape(tokens, -1, heads.dim)
+            rotated = (np.ascontiguousarray(result).view(np.complex128) * np.exp(1j * angles)[:, None]).view(np.float64)
+            out[:tokens] = rotated[:, : heads.queries].reshape(tokens, -1) / heads.dim**0.5 / np.log(2)
+            for token, (position, pages) in enumerate(placed):
+                slot = cache[pages[position // PAGE], :, :, position % PAGE]
+                slot[:, 0], slot[:, 1] = rotated[token, heads.queries : -heads.kv], result[token, -heads.kv :]
+            rig.expect("cache", rig.stored_cache(cache), max(tolerance, HALF))
+    rig.expect("out", out, tolerance)
+    rig.ops.linear(Input(columns, stage, EPS if norm else None), source, matrix, then, **buffers)
+    return tokens
+
+
+def rotation_table(angles):
+    sines = np.stack([-np.sin(angles), np.sin(angles)], -1).reshape(len(angles), -1)
+    return np.concatenate([np.cos(angles).repeat(2, 1), sines], 1).astype(np.float32)
+
+
+def attention(rig, tokens, *, heads, depth):
+    placed = rig.place(two_sequences(tokens, min(depth, rig.ops.bounds.context - tokens)))
+    cache = rig.normal(rig.page_count, heads.kv, 2, PAGE, heads.dim).astype(np.float16)
+    queries = rig.normal(tokens, heads.queries, heads.dim) * 3 / heads.dim**0.5
+    out = rig.normal(tokens + 1, heads.queries, heads.dim)
+    bound = rig.buffer("queries", queries), rig.buffer("cache", rig.stored_cache(cache)), rig.buffer("out", out)
+    for token, (position, pages) in enumerate(placed):
+        seen = np.concatenate(cache[pages], axis=2)[:, :, : position + 1].repeat(heads.group, 0).astype(np.float64)
+        shares = 2 ** np.einsum("hd,hkd->hk", queries[token], seen[:, 0])
+        out[token] = np.einsum("hk,hkd->hd", shares / shares.sum(1, keepdims=True), seen[:, 1])
+    rig.expect("out", out, EXACT)
+    rig.ops.attend(heads, *bound)
+    return tokens
+
+
+def embedding(rig, tokens, *, format, rows, columns, split=False):
+    matrix, weights = add_matrix(rig, format, rows, columns, split)
+    rig.place([(0, tokens)])
+    ids = rig.rng.integers(rows, size=tokens)
+    ids[:2] = rows - 1, 0
+    rig.tokens[:tokens, plan.TOKEN_ID] = [-3, *ids[1:]]
+    out = rig.normal(tokens + 1, columns)
+    rig.ops.embed(matrix, sampled=rig.buffer("sampled", np.int32([1, 2, ids[0], 3])), out=rig.buffer("out", out))
+    out[:tokens] = weights[ids]
+    rig.expect("out", out, 1e-6)
+    return tokens
+
+
+def rotations(rig, tokens, *, dim):
+    rig.place([(0, tokens)])
+    rig.tokens[1:tokens, plan.TOKEN_POSITION] = rig.rng.integers(131072, size=tokens - 1)
+    frequencies = 5e5 ** (-np.arange(0, dim, 2) / dim)
+    turns = np.rint(frequencies / (2 * np.pi) * 2**32).astype(np.uint32)
+    out = rig.normal(tokens + 1, 2 * dim)
+    rig.ops.launch(Rotations(dim), frequencies=rig.buffer("frequencies", turns), out=rig.buffer("out", out))
+    out[:tokens] = rotation_table(rig.tokens[:tokens, plan.TOKEN_POSITION, None] * frequencies)
+    rig.expect("out", out, 5e-5)
+    return tokens
+
+
+def mix(bits):
+    for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits = (bits ^ bits >> shift) * multiplier % 2**32
+    return bits ^ bits >> 16
+
+
+def sampling(rig, tokens, *, size):
+    """Sorts, as the kernel does not, and draws with the same hashed noise."""
+    settings = [(0, 0, 1), (0, 5, 0.5), (1, 0, 1), (50, 1, 1), (9, 7, 1), (9, size, 1), (9, 0, 0.6), (9, 40, 0.8), (9, 0, 0)]
+    rig.place([(17, tokens)])
+    count = rig.state[plan.OUTPUT_COUNT] = len(rig.outputs)
+    logits = rig.normal(count, padded(size)) * 3
+    logits[:, size:] = 1e4
+    logits[0, [size // 2, size - 1]] = 99
+    logits[1] -= 1000
+    expected = np.zeros(count, np.int32)
+    for row, record in enumerate(rig.outputs):
+        temperature, top_k, top_p = settings[row % len(settings)]
+        low, high = rig.rng.integers(2**32, size=2).tolist()
+        record[[plan.OUTPUT_TOKEN, plan.OUTPUT_TOP_K]] = row % tokens, top_k
+        record.view(np.float32)[[plan.OUTPUT_TEMPERATURE, plan.OUTPUT_TOP_P]] = temperature, top_p
+        record.view(np.uint32)[[plan.OUTPUT_SEED_LOW, plan.OUTPUT_SEED_HIGH]] = low, high
+        values = logits[row, :size].astype(np.float64)
+        kept = np.argsort(-values, kind="stable")[: top_k or size]
+        mass = np.exp(values[kept] - values.max()).cumsum()
+        kept = kept[: np.searchsorted(mass, top_p * mass[-1]) + 1]
+        stream = mix((mix(mix(low ^ 0x9E3779B9) ^ high) + 17 + row % tokens) % 2**32)
+        bits = mix(mix(kept.astype(np.uint64) ^ stream) ^ mix(stream ^ low))
+        noise = -np.log(-np.log1p(-((bits >> 1) + 0.5) / 2**31))
+        expected[row] = kept[np.argmax(values[kept] / temperature + noise)] if temperature else kept[0]
+    rig.ops.launch(Sample(size), logits=rig.buffer("logits", logits), sampled=rig.buffer("sampled", expected * 0 - 1))
+    rig.expect("sampled", expected, 0)
+    return count
+
+
+def qkv(heads):
+    return {"rows": (heads.queries + 2 * heads.kv) * heads.dim, "then": RotateAndCache(heads), "norm": True}
+
+
+PRODUCTS = {
+    "q4 qkv": partial(product, format=Q4, columns=96, **qkv(Heads(3, 1, 48))),
+    "q4 residual": partial(product, format=Q4, rows=96, columns=2208, then=Residual(96)),
+    "q4 swiglu split": partial(product, format=Q4, rows=128, columns=32, then=SwiGlu(64), norm=True, split=True),
+    "q8 head": partial(product, format=Q8, rows=77, columns=608, then=Store(128), norm=True, stage="head"),
+    "f16 residual": partial(product, format=F16, rows=32, columns=160, then=Residual(32)),
+    "f16 qkv split": partial(product, format=F16, columns=64, split=True, **qkv(Heads(4, 2, 16))),
+}
+ATTENTIONS = {
+    "groups of 3": partial(attention, heads=Heads(6, 2, 64), depth=700),
+    "first token, heads of 96": partial(attention, heads=Heads(2, 2, 96), depth=0),
+    "group of 7, heads of 16": partial(attention, heads=Heads(7, 1, 16), depth=127),
+    "heads of 256": partial(attention, heads=Heads(2, 1, 256), depth=33),
+}
+OTHERS = {
+    "embed q4": partial(embedding, format=Q4, rows=77, columns=96),
+    "embed q8 split": partial(embedding, format=Q8, rows=131, columns=1056, split=True),
+    "embed f16": partial(embedding, format=F16, rows=17, columns=32),
+    "rotations": partial(rotations, dim=80),
+    "sample 1031": partial(sampling, size=1031),
+    "sample 48": partial(sampling, size=48),
+}
