@@ -29,7 +29,9 @@ class SuiteBuilder:
         self._kernels: dict[str, plan.Kernel] = {}
         self._cases: list[Case] = []
 
-    def add(self, work: str, variant: str, template: Template, sizes: Mapping[str, int], rows: int, depth: int = 0) -> None:
+    def add(
+        self, work: str, variant: str, template: Template, sizes: Mapping[str, int], rows: int, depth: int = 0
+    ) -> None:
         """`sizes` has the bytes of each binding but the state."""
         name, bindings = f"k{len(self._kernels)}", tuple(sorted([*sizes, plan.STATE]))
         kernel = webgpu.build_kernel(name, Kernel(template, bindings))
@@ -48,10 +50,22 @@ class SuiteBuilder:
                 self._add(work, variant, stock.kernel, (stock.grid[0], 1), stock.sizes, stock.grid[1], 0)
 
     def finish(self) -> Suite:
-        return {"buffers": self._resources.buffers, "kernels": self._kernels, "state": self._layout, "cases": self._cases}
+        return {
+            "buffers": self._resources.buffers,
+            "kernels": self._kernels,
+            "state": self._layout,
+            "cases": self._cases,
+        }
 
     def _add(
-        self, work: str, variant: str, kernel: plan.Kernel, grid: tuple[int, int], sizes: Mapping[str, int], rows: int, depth: int
+        self,
+        work: str,
+        variant: str,
+        kernel: plan.Kernel,
+        grid: tuple[int, int],
+        sizes: Mapping[str, int],
+        rows: int,
+        depth: int,
     ) -> None:
         name = f"k{len(self._kernels)}"
         self._kernels[name] = kernel

@@ -63,7 +63,13 @@ def bundle(target, platform=None):
         rows = case(rig, tokens)
         stages = {"layers": [{"launches": rig.ops.graph.lower()}]}
         plan = {"buffers": resources.buffers, "stages": stages}
-        cases[name] = {"plan": plan, "rows": int(rows), "state": rig.state, "contents": rig.contents, "expected": rig.expected}
+        cases[name] = {
+            "plan": plan,
+            "rows": int(rows),
+            "state": rig.state,
+            "contents": rig.contents,
+            "expected": rig.expected,
+        }
     named = {name: kernel for kernel, name in kernels.items()}
     if on_gpu:
         for plan in (case["plan"] for case in cases.values()):

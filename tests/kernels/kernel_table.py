@@ -57,7 +57,9 @@ def product(rig, tokens, *, format, rows, columns, then, norm=False, stage="laye
         chosen = chosen / np.sqrt((chosen**2).mean(1, keepdims=True) + EPS) * gain
     result, tolerance = chosen @ weights.T, rig.quantized_tolerance if format.scaled else EXACT
 
-    width = then.heads.width if isinstance(then, RotateAndCache) else rows // 2 if isinstance(then, SwiGlu) else then.stride
+    width = (
+        then.heads.width if isinstance(then, RotateAndCache) else rows // 2 if isinstance(then, SwiGlu) else then.stride
+    )
     out = rig.normal(tokens + 1, width)
     buffers = {"out": rig.buffer("out", out)}
     match then:
@@ -139,7 +141,17 @@ def mix(bits):
 
 def sampling(rig, tokens, *, size):
     """Sorts, as the kernel does not, and draws with the same hashed noise."""
-    settings = [(0, 0, 1), (0, 5, 0.5), (1, 0, 1), (50, 1, 1), (9, 7, 1), (9, size, 1), (9, 0, 0.6), (9, 40, 0.8), (9, 0, 0)]
+    settings = [
+        (0, 0, 1),
+        (0, 5, 0.5),
+        (1, 0, 1),
+        (50, 1, 1),
+        (9, 7, 1),
+        (9, size, 1),
+        (9, 0, 0.6),
+        (9, 40, 0.8),
+        (9, 0, 0),
+    ]
     rig.place([(17, tokens)])
     count = rig.state[plan.OUTPUT_COUNT] = len(rig.outputs)
     logits = rig.normal(count, padded(size)) * 3
@@ -158,7 +170,7 @@ def sampling(rig, tokens, *, size):
         mass = np.exp(values[kept] - values.max()).cumsum()
         kept = kept[: np.searchsorted(mass, top_p * mass[-1]) + 1]
         stream = mix((mix(mix(low ^ 0x9E3779B9) ^ high) + 17 + row % tokens) % 2**32)
-        bits = mix(mix(kept.astype(np.uint64) ^ stream) ^ mix(stream ^ low))
+        bits = mix(mix(kept.astype(np.uint64) ^ stream) ^ mix(mix(stream ^ low)))
         noise = -np.log(-np.log1p(-((bits >> 1) + 0.5) / 2**31))
         expected[row] = kept[np.argmax(values[kept] / temperature + noise)] if temperature else kept[0]
     rig.ops.launch(Sample(size), logits=rig.buffer("logits", logits), sampled=rig.buffer("sampled", expected * 0 - 1))

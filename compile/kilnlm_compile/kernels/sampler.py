@@ -57,7 +57,8 @@ class Sample:
             position = convert("uint32", state.position(state.source("sample", k.block)))
             low, high = (state.output(k.block, at, "uint32") for at in (plan.OUTPUT_SEED_LOW, plan.OUTPUT_SEED_HIGH))
             stream = _mix(k, k.wrapping(add, _mix(k, _mix(k, low ^ unsigned(0x9E3779B9)) ^ high), position))
-            salt = _mix(k, stream ^ low)
+            # Mixed twice: one round would cancel the first below, for the token whose id equals the seed.
+            salt = _mix(k, _mix(k, stream ^ low))
             # The limits keep the product finite at the smallest temperatures.
             sharpness = k.let(LOG2_E / greatest(temperature, 1e-20))
 

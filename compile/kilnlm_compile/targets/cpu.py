@@ -73,7 +73,9 @@ def build(
     return result, files
 
 
-def build_library(kernels: Mapping[str, Kernel], isa: Isa, platform: Platform) -> tuple[plan.Library, bytes, dict[str, plan.Kernel]]:
+def build_library(
+    kernels: Mapping[str, Kernel], isa: Isa, platform: Platform
+) -> tuple[plan.Library, bytes, dict[str, plan.Kernel]]:
     functions, described = pool_functions(isa), dict[str, plan.Kernel]()
     for name, kernel in kernels.items():
         k = CpuBuilder(isa)

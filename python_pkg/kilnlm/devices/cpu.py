@@ -99,7 +99,10 @@ class _Pool:
         self._memory = _zeros(threads * native.SCRATCH_BYTES + 8 * native.CONTROL_WORDS)
         control = self._memory[threads * native.SCRATCH_BYTES :].view(np.uint64)
         # The libraries import nothing, so they are handed the one system call that they use.
-        give_way = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+        if sys.platform == "win32":
+            give_way = ctypes.windll.kernel32.SwitchToThread
+        else:
+            give_way = ctypes.CDLL(None).sched_yield
         control[native.THREADS], control[native.YIELD] = threads, _address(give_way)
         self._control, self._scratch = control.ctypes.data, self._memory.ctypes.data
         self._stopped = False

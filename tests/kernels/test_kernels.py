@@ -1,0 +1,79 @@
+"""Every case of the table, in every variant, on every device that this machine has or can emulate."""
+
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from arm64_python import arm64_command
+from kernel_cases import bundle, table, write_bundle
+from kernel_runner import check, runs_here
+
+from kilnlm.devices.native import this_platform
+from kilnlm_compile.kernels.cpu.isa import ISAS
+from kilnlm_compile.targets.linker import PLATFORMS
+
+HOST = PLATFORMS[this_platform()]
+NATIVE = ["webgpu", *(isa.name for isa in ISAS if isa.architecture == HOST.architecture)]
+RUNNER = Path(__file__).with_name("kernel_runner.py")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("libraries")
+
+
+@pytest.mark.parametrize(("target", "name"), [(target, name) for target in NATIVE for name in table(target)])
+def test_kernel_matches_numpy(target, name, folder):
+    built = bundle(target) if target == "webgpu" else bundle(target, HOST.name)
+    if not runs_here(built):
+        pytest.skip(f"this processor has no {target}")
+    check(built, built["cases"][name], folder)
+
+
+@pytest.mark.parametrize(("isa", "processor"), [("neondot", "cortex-a76"), ("neon", "cortex-a53")])
+def test_arm64_kernels_match_numpy_under_emulation(isa, processor, folder):
+    done = subprocess.run(
+        [*arm64_command(processor), RUNNER, write_bundle(isa, folder)], capture_output=True, text=True
+    )
+    assert f"kernel cases: {len(table(isa))} right, 0 wrong" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module")
+def portable_artifact(tiny_checkpoint, tmp_path_factory):
+    from kilnlm_compile.pipeline import compile_model
+
+    return compile_model(
+        tiny_checkpoint, tmp_path_factory.mktemp("portable") / "tiny", targets=["cpu"], platforms=["all"]
+    )
+
+
+def test_every_platform_gets_libraries_in_its_own_format(portable_artifact):
+    magic = {"linux": b"\x7fELF", "macos": b"\xcf\xfa\xed\xfe", "windows": b"MZ"}
+    libraries = portable_artifact.plan("cpu")["libraries"]
+    assert [library["platform"] for library in libraries] == [name for name in PLATFORMS for _ in range(2)]
+    for library in libraries:
+        code = (portable_artifact.folder / library["file"]).read_bytes()
+        assert code.startswith(magic[library["platform"].split("-")[0]])
+
+
+def answer(command, artifact):
+    script = (
+        "import kilnlm, sys; model = kilnlm.load(sys.argv[1], device='cpu');"
+        "print(model.device.description.split(',')[0], model.logits(range(40)).argmax(1).tolist())"
+    )
+    return subprocess.run([*command, "-c", script, artifact.folder], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(("processor", "isa"), [("cortex-a76", "neondot"), ("cortex-a53", "neon")])
+def test_a_cross_compiled_model_runs_on_the_best_kernels_there(portable_artifact, processor, isa):
+    here, there = answer([sys.executable], portable_artifact), answer(arm64_command(processor), portable_artifact)
+    assert there.stdout == f"{isa} {here.stdout.split(' ', 1)[1]}", there.stderr
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-user")
+def test_an_old_processor_is_told_what_it_lacks(portable_artifact):
+    done = answer(["qemu-x86_64", "-cpu", "SandyBridge", sys.executable], portable_artifact)
+    assert "KilnError: This processor lacks AVX2, FMA3, F16C" in done.stderr

@@ -1,0 +1,79 @@
+"""Plans for large shapes, which are built without any weights."""
+
+import dataclasses
+import functools
+import json
+
+import pytest
+
+import kilnlm
+from kilnlm import KilnError
+from kilnlm.devices import webgpu
+from kilnlm_compile.formats import FORMATS
+from kilnlm_compile.spec import Spec
+from kilnlm_compile.targets import build_target
+from kilnlm_compile.weights import describe_weights
+
+LLAMA_8B = Spec("llama", 128256, 4096, 14336, 32, 32, 8, 128, 1e-5, 5e5, 131072, False)
+
+
+@functools.cache
+def webgpu_plan(spec, quant="q4", context=4096):
+    files = build_target("webgpu", spec, describe_weights(spec, FORMATS[quant]), context, None)
+    return json.loads(files["webgpu/plan.json"])
+
+
+@pytest.mark.parametrize("quant", FORMATS)
+def test_a_large_model_fits_the_default_limits(quant):
+    plan = webgpu_plan(LLAMA_8B, quant)
+    assert max(buffer["bytes"] for buffer in plan["buffers"].values()) <= 128 * 2**20
+    assert sum(name.startswith("head.") for name in plan["buffers"]) > 1
+    for launch in (each for stage in plan["stages"].values() for program in stage for each in program["launches"]):
+        assert len(set(launch["buffers"])) == len(launch["buffers"]) <= 8
+        assert launch["groups"] <= 65535
+    assert not any("enable " in kernel["source"] for kernel in plan["kernels"].values())
+
+
+def test_a_large_model_decodes_in_five_launches_a_layer():
+    launches = sum(len(stage[0]["launches"]) for stage in webgpu_plan(LLAMA_8B)["stages"].values())
+    assert launches <= 5 * LLAMA_8B.layers + 12
+
+
+def test_depth_adds_no_kernel_and_no_temporary():
+    shallow, deep = webgpu_plan(dataclasses.replace(LLAMA_8B, layers=2)), webgpu_plan(LLAMA_8B)
+    assert shallow["kernels"] == deep["kernels"]
+    assert len({sum(name.startswith("temporary") for name in plan["buffers"]) for plan in (shallow, deep)}) == 1
+
+
+def test_a_cache_too_large_to_bind_is_refused():
+    with pytest.raises(KilnError, match="at most 32768 tokens, not 32769"):
+        webgpu_plan(LLAMA_8B, context=32769)
+
+
+@pytest.mark.parametrize(
+    ("target", "platforms", "listed"), [("tpu", None, "webgpu"), ("cpu", ["amiga"], "linux-arm64")]
+)
+def test_unknown_names_are_answered_with_the_known_ones(target, platforms, listed):
+    with pytest.raises(KilnError, match=listed):
+        build_target(target, LLAMA_8B, describe_weights(LLAMA_8B, FORMATS["q4"]), 64, platforms)
+
+
+@pytest.mark.parametrize(("kind", "chosen"), [("CPU", "cpu"), ("DiscreteGPU", "webgpu"), ("IntegratedGPU", "webgpu")])
+def test_auto_takes_a_gpu_but_not_a_software_adapter(tiny_artifact, monkeypatch, kind, chosen):
+    monkeypatch.setitem(webgpu.find_adapter().info, "adapter_type", kind)
+    with kilnlm.load(tiny_artifact) as model:
+        assert model.device.name == chosen
+
+
+def test_with_no_adapter_auto_takes_the_cpu_and_webgpu_says_why_not(tiny_artifact, monkeypatch):
+    monkeypatch.setattr(webgpu, "find_adapter", lambda: None)
+    with kilnlm.load(tiny_artifact) as model:
+        assert model.device.name == "cpu"
+    with pytest.raises(KilnError, match="No WebGPU adapter"):
+        kilnlm.load(tiny_artifact, device="webgpu")
+
+
+def test_kernels_for_another_platform_are_refused(tiny_artifact, monkeypatch):
+    monkeypatch.setattr("kilnlm.devices.native.this_platform", lambda: "plan9-mips")
+    with pytest.raises(KilnError, match="--cpu-platform plan9-mips"):
+        kilnlm.load(tiny_artifact, device="cpu")
