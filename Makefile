@@ -4,7 +4,7 @@ PYTHON ?= python3
 PORT ?= 8000
 RUN = PATH="$(CURDIR)/.venv/bin:$$PATH"
 
-.PHONY: demo test check web
+.PHONY: demo test check web arm64
 .NOTPARALLEL:
 
 demo: web
@@ -19,6 +19,10 @@ check: .venv/test.installed node_modules/.package-lock.json
 	$(RUN) ruff format --check
 	$(RUN) mypy
 	$(RUN) npm run check
+
+# An arm64 Python for qemu-user, without which the tests skip that architecture. Needs Debian or Ubuntu.
+arm64: .venv/test.installed
+	$(RUN) python tests/kernels/arm64_python.py
 
 web: node_modules/.package-lock.json
 	$(RUN) npm run build

@@ -8,7 +8,7 @@ import pytest
 
 import kilnlm
 from kilnlm import KilnError
-from kilnlm.devices import webgpu
+from kilnlm.devices import cpu, webgpu
 from kilnlm_compile.formats import FORMATS
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.targets import build_target
@@ -60,12 +60,14 @@ def test_unknown_names_are_answered_with_the_known_ones(target, platforms, liste
 
 @pytest.mark.parametrize(("kind", "chosen"), [("CPU", "cpu"), ("DiscreteGPU", "webgpu"), ("IntegratedGPU", "webgpu")])
 def test_auto_takes_a_gpu_but_not_a_software_adapter(tiny_artifact, monkeypatch, kind, chosen):
+    monkeypatch.setattr("kilnlm.devices.may_have_gpu", lambda: True)
     monkeypatch.setitem(webgpu.find_adapter().info, "adapter_type", kind)
     with kilnlm.load(tiny_artifact) as model:
         assert model.device.name == chosen
 
 
 def test_with_no_adapter_auto_takes_the_cpu_and_webgpu_says_why_not(tiny_artifact, monkeypatch):
+    monkeypatch.setattr("kilnlm.devices.may_have_gpu", lambda: True)
     monkeypatch.setattr(webgpu, "find_adapter", lambda: None)
     with kilnlm.load(tiny_artifact) as model:
         assert model.device.name == "cpu"
@@ -77,3 +79,28 @@ def test_kernels_for_another_platform_are_refused(tiny_artifact, monkeypatch):
     monkeypatch.setattr("kilnlm.devices.native.this_platform", lambda: "plan9-mips")
     with pytest.raises(KilnError, match="--cpu-platform plan9-mips"):
         kilnlm.load(tiny_artifact, device="cpu")
+
+
+def test_a_large_batch_is_cut_into_submits_and_a_decoded_token_is_not():
+    decode, *_, batch = webgpu_plan(LLAMA_8B)["stages"]["layers"]
+    assert sum("ends_submit" in launch for launch in batch["launches"]) > LLAMA_8B.layers
+    assert sum("ends_submit" in launch for launch in decode["launches"]) <= 1
+
+
+def test_submits_can_end_anywhere(tiny_artifact, monkeypatch):
+    with kilnlm.load(tiny_artifact, device="webgpu") as model:
+        whole = model.logits([1, 2, 3])
+    plan = model.artifact.plan("webgpu")
+    for launch in plan["stages"]["layers"][0]["launches"]:
+        launch["ends_submit"] = True
+    monkeypatch.setattr("kilnlm.artifact.Artifact.plan", lambda *_: plan)
+    with kilnlm.load(tiny_artifact, device="webgpu") as model:
+        assert (model.logits([1, 2, 3]) == whole).all()
+
+
+@pytest.mark.parametrize(("quota", "threads"), [("150000 100000\n", 2), ("max 100000\n", 64), ("9900000 100000\n", 64)])
+def test_threads_keep_to_a_containers_quota(tmp_path, monkeypatch, quota, threads):
+    (tmp_path / "cpu.max").write_text(quota)
+    monkeypatch.setattr(cpu, "CPU_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    assert cpu.default_threads() == threads

@@ -27,14 +27,15 @@ def quantize(matrix: Floats, format: Format) -> Quantized:
 
 
 def _round(groups: Floats, scales: Floats, low: int, high: int) -> Floats:
-    codes: Floats = groups / np.where(scales == 0, 1, scales)[..., None]
+    codes: Floats = np.divide(groups, np.where(scales == 0, 1, scales)[..., None])
     return np.rint(codes, out=codes).clip(low, high, out=codes)
 
 
 def _search_scales(groups: Floats) -> Floats:
     """For each anchor, round and then refit the scale by least squares. Keep the scale that leaves the least error."""
     extreme = groups[np.arange(len(groups)), np.abs(groups).argmax(-1)]
-    best, most_explained = np.zeros_like(extreme), np.zeros_like(extreme)
+    best: Floats = np.zeros_like(extreme)
+    most_explained = np.zeros_like(extreme)
     for anchor in Q4_ANCHORS:
         codes = _round(groups, extreme / anchor, -8, 7)
         overlap = np.einsum("gi,gi->g", groups, codes)

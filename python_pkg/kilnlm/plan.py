@@ -30,6 +30,7 @@ class Launch(TypedDict):
     groups: int
     rows_per_group: int
     first_row: NotRequired[int]
+    ends_submit: NotRequired[bool]
 
 
 class Program(TypedDict):

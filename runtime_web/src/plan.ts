@@ -20,6 +20,7 @@ export interface Launch {
   buffers: string[];
   groups: number;
   rows_per_group: number;
+  ends_submit?: boolean;
 }
 
 export interface Program {

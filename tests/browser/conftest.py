@@ -94,12 +94,18 @@ def runtime(request, page, server):
     return Runtime(page, server, worker=request.param == "worker")
 
 
+def cut_small(plan):
+    plan["state"]["max_tokens"] = BATCH
+    for program in plan["stages"]["layers"][1:]:
+        program["launches"][4]["ends_submit"] = True
+
+
 @pytest.fixture(scope="module", params=THREADS)
 def loaded(request, browser, tiny_site):
-    """The tiny model with its real kernels, in batches so small that its context holds several."""
+    """The tiny model with its real kernels, in batches so small that its context holds several, of two submits."""
     with watched_page(browser) as page, StaticServer(tiny_site) as server:
         server.add_probe()
-        server.edit_plan(MODEL, lambda plan: plan["state"].update(max_tokens=BATCH))
+        server.edit_plan(MODEL, cut_small)
         yield Runtime(page, server, worker=request.param == "worker").load()
 
 

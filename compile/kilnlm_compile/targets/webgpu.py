@@ -30,6 +30,8 @@ FEW_TOKENS = 4
 SOME_TOKENS = 64
 # Up to this context, one workgroup a head beats splitting it and paying for another launch.
 SHORT_CONTEXT = 512
+# Windows resets a GPU that one submit keeps busy for two seconds. This is half a second of a weak one's time.
+SUBMIT_MULTIPLIES = 25 * 10**9
 
 MATVECS = {
     "narrow": partial(MatVec, threads=64, tiles=1, span=2),
@@ -82,7 +84,7 @@ def build(spec: Spec, weights: Weights, context: int) -> plan.Plan:
             f"On WebGPU this model's context can be at most {longest} tokens, not {context}: "
             f"one layer's cache must fit a binding of {MAX_BINDING_BYTES >> 20} MiB."
         )
-    # A batch is one submit, which has to stay short on a slow GPU.
+    # A launch cannot be split across submits, so wide models take smaller batches.
     batch = 512 if spec.hidden_size <= 2048 else 256
     programs: dict[plan.Stage, list[Bounds]] = {
         "layers": [Bounds(FEW_TOKENS, SHORT_CONTEXT), *(Bounds(n, context) for n in (FEW_TOKENS, SOME_TOKENS, batch))],
@@ -93,7 +95,18 @@ def build(spec: Spec, weights: Weights, context: int) -> plan.Plan:
     result["kernels"] = {name: build_kernel(name, kernel) for kernel, name in resources.kernels.items()}
     for launch in (each for stage in result["stages"].values() for program in stage for each in program["launches"]):
         launch.pop("first_row", None)
+    for program in result["stages"]["layers"]:
+        _shorten_submits(program, spec)
     return result
+
+
+def _shorten_submits(program: plan.Program, spec: Spec) -> None:
+    heads = heads_of(spec)
+    matrices = spec.hidden_size * (2 * heads.width + 2 * heads.kv * heads.dim + 3 * spec.intermediate_size)
+    work = program["max_rows"] * spec.layers * (matrices + 2 * heads.width * program["max_context"])
+    stride = max(len(program["launches"]) * SUBMIT_MULTIPLIES // work, 1)
+    for launch in program["launches"][stride - 1 :: stride]:
+        launch["ends_submit"] = True
 
 
 def build_kernel(name: str, kernel: Kernel) -> plan.Kernel:

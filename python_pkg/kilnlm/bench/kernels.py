@@ -91,7 +91,7 @@ def _time_cases(device: WebGpuDevice, suite: Suite, cases: list[Case], repeats: 
 
 
 def _seconds_each(device: WebGpuDevice, state: NDArray[np.int32], calls: list[Call]) -> float:
-    commands = device.encode(calls)
+    commands = list(device.encode(calls))
     start = time.perf_counter()
     device.execute(state, commands)
     device.read(plan.STATE, 4)()

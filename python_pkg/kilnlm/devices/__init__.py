@@ -1,5 +1,8 @@
 """Devices, and the choice among them."""
 
+import sys
+from pathlib import Path
+
 from kilnlm.artifact import Artifact
 from kilnlm.devices.base import Device
 from kilnlm.errors import KilnError
@@ -7,6 +10,8 @@ from kilnlm.plan import Plan
 
 DEVICES = ("auto", "cpu", "webgpu")
 MAX_THREADS = 256
+# The standard drivers, then NVIDIA's, Tegra's, WSL's, Arm's and Qualcomm's.
+GPU_NODES = ("dri", "nvidia", "nvhost", "dxg", "mali", "kgsl")
 
 
 def open_device(artifact: Artifact, name: str, threads: int | None) -> tuple[Device, Plan]:
@@ -30,17 +35,27 @@ def _best_device(artifact: Artifact) -> str:
     """A real GPU, then the CPU, then a software adapter."""
     from kilnlm.devices.cpu import choose_library
 
-    if "webgpu" not in artifact.manifest["targets"]:
+    targets = artifact.manifest["targets"]
+    if "webgpu" not in targets:
         return "cpu"
-    from kilnlm.devices.webgpu import find_adapter, is_software
-
-    adapter = find_adapter()
-    if "cpu" not in artifact.manifest["targets"] or (adapter and not is_software(adapter)):
+    if "cpu" not in targets or (may_have_gpu() and _adapter_kind() == "hardware"):
         return "webgpu"
     try:
         choose_library(artifact.plan("cpu"))
     except KilnError:
-        if adapter:
+        if _adapter_kind() == "software":
             return "webgpu"
         raise
     return "cpu"
+
+
+def may_have_gpu() -> bool:
+    """Asking the drivers takes most of a second, which a Linux machine with no GPU can be spared."""
+    return sys.platform != "linux" or any(node.name.startswith(GPU_NODES) for node in Path("/dev").iterdir())
+
+
+def _adapter_kind() -> str | None:
+    from kilnlm.devices.webgpu import find_adapter, is_software
+
+    adapter = find_adapter()
+    return adapter and ("software" if is_software(adapter) else "hardware")

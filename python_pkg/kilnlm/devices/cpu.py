@@ -18,6 +18,8 @@ from kilnlm.devices.base import Call, Tensors
 from kilnlm.errors import KilnError
 from kilnlm.plan import STATE, Library, Plan, Program
 
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
 
 def choose_library(plan: Plan) -> Library:
     """The best library that this processor and system can run."""
@@ -34,7 +36,10 @@ def choose_library(plan: Plan) -> Library:
 
 
 def default_threads() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may use. Threads beyond a container's quota would spend it on spinning."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota, period = CPU_QUOTA.read_text().split() if CPU_QUOTA.exists() else ("max", "")
+    return cores if quota == "max" else min(cores, -(-int(quota) // int(period)))
 
 
 class CpuDevice:

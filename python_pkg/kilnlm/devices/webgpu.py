@@ -1,6 +1,6 @@
 """Replays a plan through `wgpu`. Pipelines and bind groups are all made at load."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
@@ -58,20 +58,27 @@ class WebGpuDevice:
     def submit(self, state: NDArray[np.int32], calls: Sequence[Call]) -> None:
         self.execute(state, self.encode(calls))
 
-    def encode(self, calls: Sequence[Call]) -> Any:
+    def encode(self, calls: Sequence[Call]) -> Iterator[Any]:
+        """Command buffers, each to be submitted on its own."""
         encoder = self._device.create_command_encoder()
         compute = encoder.begin_compute_pass()
         for stage, program, rows in calls:
-            for pipeline, bind_group, groups, rows_per_group in self._programs[stage][program]:
+            for pipeline, bind_group, launch in self._programs[stage][program]:
                 compute.set_pipeline(pipeline)
                 compute.set_bind_group(0, bind_group)
-                compute.dispatch_workgroups(groups, -(-rows // rows_per_group))
+                compute.dispatch_workgroups(launch["groups"], -(-rows // launch["rows_per_group"]))
+                if launch.get("ends_submit"):
+                    compute.end()
+                    yield encoder.finish()
+                    encoder = self._device.create_command_encoder()
+                    compute = encoder.begin_compute_pass()
         compute.end()
-        return encoder.finish()
+        yield encoder.finish()
 
-    def execute(self, state: NDArray[np.int32], commands: Any) -> None:
+    def execute(self, state: NDArray[np.int32], commands: Iterable[Any]) -> None:
         self._device.queue.write_buffer(self._buffers[STATE], 0, state)
-        self._device.queue.submit([commands])
+        for command_buffer in commands:
+            self._device.queue.submit([command_buffer])
 
     def read(self, buffer: str, size: int) -> Callable[[], bytes]:
         source = self._buffers[buffer]
@@ -123,11 +130,10 @@ class WebGpuDevice:
         )
         return pipeline, layout
 
-    def _bind(self, launch: Launch) -> tuple[Any, Any, int, int]:
+    def _bind(self, launch: Launch) -> tuple[Any, Any, Launch]:
         pipeline, layout = self._pipelines[launch["kernel"]]
         entries = [
             {"binding": index, "resource": {"buffer": self._buffers[name]}}
             for index, name in enumerate(launch["buffers"])
         ]
-        bind_group = self._device.create_bind_group(layout=layout, entries=entries)
-        return pipeline, bind_group, launch["groups"], launch["rows_per_group"]
+        return pipeline, self._device.create_bind_group(layout=layout, entries=entries), launch

@@ -41,18 +41,26 @@ export class WebGpuDevice implements Device, WeightSink {
 
   submit(state: Int32Array<ArrayBuffer>, calls: Call[]): void {
     this.write(STATE, 0, state);
-    const encoder = this.gpu.createCommandEncoder();
-    const pass = encoder.beginComputePass();
+    let encoder = this.gpu.createCommandEncoder();
+    let pass = encoder.beginComputePass();
+    const flush = () => {
+      pass.end();
+      this.gpu.queue.submit([encoder.finish()]);
+    };
     for (const { launches, rows } of calls) {
       for (const launch of launches) {
         const { pipeline, bindGroup } = defined(this.#launches.get(launch), launch.kernel);
         pass.setPipeline(pipeline);
         pass.setBindGroup(0, bindGroup);
         pass.dispatchWorkgroups(launch.groups, Math.ceil(rows / launch.rows_per_group));
+        if (launch.ends_submit) {
+          flush();
+          encoder = this.gpu.createCommandEncoder();
+          pass = encoder.beginComputePass();
+        }
       }
     }
-    pass.end();
-    this.gpu.queue.submit([encoder.finish()]);
+    flush();
   }
 
   async read(buffer: string, size: number): Promise<ArrayBuffer> {
