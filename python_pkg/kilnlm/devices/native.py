@@ -5,7 +5,7 @@ import platform
 RUN = "kilnlm_run"
 """`(control, scratch, launches, count, rows)`: run launches in order, with whichever workers are serving."""
 SERVE = "kilnlm_serve"
-"""`(control, scratch)`: take tasks until none has come for a few milliseconds."""
+"""`(control, scratch)`: take tasks until nothing has run for a few milliseconds."""
 
 MAX_BINDINGS = 8
 SCRATCH_BYTES = 4 * 2**20
@@ -17,7 +17,7 @@ LAUNCH_WORDS = LAUNCH_BUFFERS + MAX_BINDINGS
 # So is the control block. Words that are written at different times lie 128 bytes apart.
 THREADS, YIELD = range(2)
 UNCLAIMED, LAUNCH, SIZE, UNITS = range(16, 20)
-UNFINISHED = 32
+UNFINISHED, RUNNING = range(32, 34)
 CONTROL_WORDS = 48
 
 

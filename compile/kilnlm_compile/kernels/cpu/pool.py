@@ -13,14 +13,15 @@ from kilnlm.devices import native
 from kilnlm_compile.kernels.builder import Cell
 from kilnlm_compile.kernels.cpu.builder import CpuBuilder
 from kilnlm_compile.kernels.cpu.isa import Isa
-from kilnlm_compile.kernels.vectors import Expr, convert, greatest, least
+from kilnlm_compile.kernels.vectors import Expr, convert, least, select
 
 # A waiting thread spins this often before it starts to offer its core to others.
 SPINS = 512
 # An idle worker outlasts the gap between two tokens, then goes back to Python to sleep.
 PATIENCE = SPINS + 4096
-# More tasks than threads even out slow cores and uneven work.
-TASKS_PER_THREAD = 4
+# More tasks than threads even out slow cores and uneven work. But each task starts with nothing prefetched, which
+# shows when there is only one row.
+TASKS_PER_THREAD, TASKS_PER_THREAD_FOR_ONE_ROW = 8, 2
 
 _PAUSES = {
     "x86_64": ("@llvm.x86.sse2.pause()", "@llvm.x86.sse2.pause()"),
@@ -66,7 +67,7 @@ class _Pool(CpuBuilder):
         self.emit(tirx.Evaluate(tirx.call_extern("void", primitive, *operands)))
 
     def post(self, field: int, value: Expr) -> None:
-        self.do("store", self.control + 8 * field, value)
+        self.do("store", self.control + 8 * field, tirx.const(value, "int64") if isinstance(value, int) else value)
 
     def execute(self, launch: Expr, first: Expr, end: Expr) -> None:
         buffers = (self.load(launch, native.LAUNCH_BUFFERS + index) for index in range(native.MAX_BINDINGS))
@@ -92,11 +93,13 @@ class _Pool(CpuBuilder):
 
 def _run(k: _Pool, launches: Expr, count: Expr, rows: Expr) -> None:
     threads = k.load(k.control, native.THREADS)
+    wanted = k.let(threads * convert("int64", select(rows == 1, TASKS_PER_THREAD_FOR_ONE_ROW, TASKS_PER_THREAD)))
+    k.post(native.RUNNING, 1)
     with k.loop(convert("int32", count)) as index:
         launch = k.let(launches + convert("int64", index) * (8 * native.LAUNCH_WORDS))
         per_group = k.load(launch, native.LAUNCH_ROWS_PER_GROUP)
         units = k.let(k.load(launch, native.LAUNCH_GROUPS) * tirx.truncdiv(rows + per_group - 1, per_group))
-        size = k.let(greatest(tirx.truncdiv(units, threads * TASKS_PER_THREAD), 1))
+        size = k.let(tirx.truncdiv(units + wanted - 1, wanted))
         alone = tirx.any(units == 1, threads == 1)
         with k.when(alone):
             k.execute(launch, units * 0, units)
@@ -109,12 +112,16 @@ def _run(k: _Pool, launches: Expr, count: Expr, rows: Expr) -> None:
             with k.repeat_while(unfinished.value > 0):
                 k.work_or_wait(idle)
                 unfinished.value = k.load(k.control, native.UNFINISHED)
+    k.post(native.RUNNING, 0)
 
 
 def _serve(k: _Pool) -> None:
     idle = k.cell(0)
     with k.repeat_while(idle.value < PATIENCE):
         k.work_or_wait(idle)
+        # Nothing would wake a worker that left in the middle of a program.
+        with k.when(idle.value == PATIENCE), k.when(k.load(k.control, native.RUNNING) == 1):
+            idle.value = SPINS
 
 
 def pool_functions(isa: Isa) -> dict[str, Any]:
