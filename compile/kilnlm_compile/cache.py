@@ -19,19 +19,19 @@ from kilnlm_compile.source import SMALL_FILES, locate
 TOOLCHAIN = ("apache-tvm", "numpy", "tokenizers", "ziglang")
 
 
-def compile_cached(model: str) -> Path:
-    """The model's artifact, with default settings, compiled unless this compiler has seen these very files."""
+def compile_cached(model: str, quant: str) -> Path:
+    """The model's artifact in this format, compiled unless this compiler has seen these very files."""
     source = locate(model)
     root = Path(os.environ.get("KILNLM_CACHE") or user_cache_path("kilnlm", appauthor=False))
     # Machines of different kinds may share a home folder.
-    slot = root / _digest(source.hub_id or source.folder.resolve(), platform.system(), platform.machine())
+    slot = root / _digest(source.hub_id or source.folder.resolve(), quant, platform.system(), platform.machine())
     folder = slot / _digest(_compiler_state(), _checkpoint_state(source.folder, source.hub_id)) / source.name
     try:
         Artifact.open(folder)
     except KilnError:
         progress.say(f"Compiling {model} into {folder}")
         shutil.rmtree(folder, ignore_errors=True)
-        compile_model(model, folder)
+        compile_model(model, folder, quant=quant)
         for outdated in set(slot.iterdir()) - {folder.parent}:
             shutil.rmtree(outdated, ignore_errors=True)
     return folder

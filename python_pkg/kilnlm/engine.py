@@ -52,17 +52,17 @@ class Engine:
             tokens.append(token)
             yield token
 
-    def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
-        """One row for each position, computed from the start whatever the cache holds."""
-        result = np.empty((len(tokens), self._vocab_size), np.float32)
+    def logits(self, tokens: Sequence[int], skip: int = 0) -> NDArray[np.float32]:
+        """One row for each position after the first `skip`, computed from the start whatever the cache holds."""
+        result = np.empty((len(tokens) - skip, self._vocab_size), np.float32)
         with self._lock:
             self._forget(0)
             for start in range(0, len(tokens), self._limits["max_tokens"]):
                 batch = tokens[start : start + self._limits["max_tokens"]]
                 self._extend(batch)
-                for first in range(0, len(batch), self._limits["max_outputs"]):
+                for first in range(max(skip - start, 0), len(batch), self._limits["max_outputs"]):
                     rows = range(first, min(first + self._limits["max_outputs"], len(batch)))
-                    result[start + rows.start : start + rows.stop] = self._head(rows)
+                    result[start + rows.start - skip : start + rows.stop - skip] = self._head(rows)
         return result
 
     def last_logits(self) -> NDArray[np.float32]:

@@ -15,7 +15,7 @@ def require_compiler(reason: str = "") -> None:
         )
 
 
-def artifact_for(model: str) -> Path:
+def artifact_for(model: str, quant: str = "q4") -> Path:
     """The folder itself if it is an artifact. Anything else is a checkpoint, compiled into the user's cache."""
     from kilnlm.artifact import MANIFEST_FILE
 
@@ -24,4 +24,4 @@ def artifact_for(model: str) -> Path:
     require_compiler(f"{model} is not a folder with a {MANIFEST_FILE}, so it would have to be compiled. ")
     from kilnlm_compile.cache import compile_cached
 
-    return compile_cached(model)
+    return compile_cached(model, quant)
