@@ -114,6 +114,16 @@ def test_chat_remembers_resets_and_survives_a_full_context(tiny_artifact, model)
     assert "does not fit. The context of 512 tokens is full" in result.stderr
 
 
+def test_a_line_that_cannot_be_read_does_not_end_the_chat(tiny_artifact, model):
+    lines = b"caf\xe9\n" + b"x" * 40_000 + b"\nHello\n"
+    result = succeed("chat", tiny_artifact, *GREEDY, input=lines, env=os.environ | {"PYTHONIOENCODING": "utf-8"})
+    assert result.stdout == text_of(model.chat, [turn("Hello")]) + "\n"
+
+
+def test_chat_refuses_a_bad_option_before_the_first_message(tiny_artifact):
+    assert "temperature" in fail("chat", tiny_artifact, "--temperature", "-1", input=b"")
+
+
 def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(real_artifact):
     with started("chat", real_artifact("135M", "q4"), "--temperature", "0", "--ignore-eos") as process:
         print("Tell a story.", file=process.stdin, flush=True)

@@ -1,11 +1,16 @@
 """Sampling statistics, the prefix cache, and streams that share one model."""
 
 import itertools
+import resource
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import wgpu
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import kilnlm
@@ -109,3 +114,36 @@ def test_the_number_of_threads_changes_no_bit(tiny_artifact):
         with kilnlm.load(tiny_artifact, device="cpu", threads=threads) as model:
             results.append((model.logits(range(300)).tobytes(), alone(model, PROMPT, max_tokens=300)))
     assert results[0] == results[1] == results[2]
+
+
+def test_interrupted_reads_leave_the_gpu_usable(tiny_artifact):
+    def interrupt(promise):
+        raise KeyboardInterrupt
+
+    with kilnlm.load(tiny_artifact, device="webgpu") as model:
+        expected = alone(model, PROMPT)
+        for _ in range(3):
+            with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+                patch.setattr(wgpu.backends.wgpu_native.GPUPromise, "sync_wait", interrupt)
+                alone(model, PROMPT)
+            assert alone(model, PROMPT) == expected
+
+
+@pytest.mark.parametrize("device", ["cpu", "webgpu"])
+def test_closing_unmaps_the_weights(artifact_copy, device):
+    with kilnlm.load(artifact_copy, device=device) as model:
+        alone(model, PROMPT, max_tokens=1)
+    assert str(artifact_copy / "weights") not in Path("/proc/self/maps").read_text()
+
+
+def test_a_model_may_have_more_shards_than_the_soft_limit_on_open_files(real_artifact):
+    def lower_limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (10, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+
+    command = [
+        sys.executable,
+        "-c",
+        "import kilnlm, sys; kilnlm.load(sys.argv[1], 'cpu')",
+        real_artifact("135M", "f16"),
+    ]
+    assert subprocess.run(command, preexec_fn=lower_limit, check=False).returncode == 0

@@ -10,6 +10,7 @@ import kilnlm
 from kilnlm import KilnError
 from kilnlm.devices import cpu, webgpu
 from kilnlm_compile.formats import FORMATS
+from kilnlm_compile.pipeline import compile_model
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.targets import build_target
 from kilnlm_compile.weights import describe_weights
@@ -53,9 +54,9 @@ def test_a_cache_too_large_to_bind_is_refused():
 @pytest.mark.parametrize(
     ("target", "platforms", "listed"), [("tpu", None, "webgpu"), ("cpu", ["amiga"], "linux-arm64")]
 )
-def test_unknown_names_are_answered_with_the_known_ones(target, platforms, listed):
+def test_unknown_names_are_answered_with_the_known_ones_before_any_download(tmp_path, target, platforms, listed):
     with pytest.raises(KilnError, match=listed):
-        build_target(target, LLAMA_8B, describe_weights(LLAMA_8B, FORMATS["q4"]), 64, platforms)
+        compile_model(tmp_path / "no checkpoint", tmp_path / "out", targets=[target], platforms=platforms)
 
 
 @pytest.mark.parametrize(("kind", "chosen"), [("CPU", "cpu"), ("DiscreteGPU", "webgpu"), ("IntegratedGPU", "webgpu")])

@@ -20,6 +20,7 @@ from kilnlm_compile.generation import sampling_defaults, stop_token_ids
 from kilnlm_compile.mapping import map_tensors
 from kilnlm_compile.source import CONFIG_FILE, GENERATION_FILE, locate
 from kilnlm_compile.spec import Spec
+from kilnlm_compile.targets import build_target, check_targets
 from kilnlm_compile.tokenizer import export_tokenizer
 from kilnlm_compile.weights import describe_weights
 from kilnlm_compile.writer import ArtifactWriter
@@ -42,8 +43,7 @@ def compile_model(
     targets = sorted(set(targets))
     if quant not in FORMATS:
         raise KilnError(f"There is no weight format {quant!r}. Choose from {', '.join(FORMATS)}.")
-    if platforms is not None and "cpu" not in targets:
-        raise KilnError("CPU platforms were given, but cpu is not among the targets.")
+    check_targets(targets, platforms)
 
     with staged_folder(Path(output), artifact_files) as folder:
         source = locate(os.fspath(model))
@@ -63,9 +63,6 @@ def compile_model(
         writer = ArtifactWriter(folder)
         writer.add_files(tokenizer.files)
         for target in targets:
-            # TVM takes seconds to import, which a refused checkpoint should not wait for.
-            from kilnlm_compile.targets import build_target
-
             progress.say(f"Building {target} kernels")
             writer.add_files(build_target(target, spec, weights, context, platforms))
         with closing(convert_tensors(origins)) as tensors:

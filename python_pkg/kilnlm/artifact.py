@@ -6,6 +6,7 @@ import os
 import re
 from pathlib import Path
 from typing import Any, Self, TypedDict
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,7 +64,7 @@ class Artifact:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder = folder
         self.manifest = manifest
-        self._shards: dict[str, NDArray[np.uint8]] = {}
+        self._shards = WeakValueDictionary[str, mmap.mmap]()
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
@@ -89,11 +90,11 @@ class Artifact:
         entry = self.manifest["tensors"].get(name)
         if entry is None:
             raise _damaged(self.folder / MANIFEST_FILE, f"lists no tensor {name}")
-        if entry["file"] not in self._shards:
+        shard = self._shards.get(entry["file"])
+        if shard is None:
             with (self.folder / entry["file"]).open("rb") as file:
-                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            self._shards[entry["file"]] = np.frombuffer(mapping, np.uint8)
-        return self._shards[entry["file"]][entry["offset"] : entry["offset"] + entry["bytes"]]
+                shard = self._shards[entry["file"]] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(shard, np.uint8, entry["bytes"], entry["offset"])
 
     def verify(self) -> None:
         for name, entry in self.manifest["files"].items():

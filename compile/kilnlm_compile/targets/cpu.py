@@ -7,8 +7,6 @@ import tvm
 from tvm import tirx
 
 from kilnlm import plan
-from kilnlm.devices.native import this_platform
-from kilnlm.errors import KilnError
 from kilnlm_compile.decoder import lower_decoder
 from kilnlm_compile.formats import Format
 from kilnlm_compile.graph import Kernel, Tensor
@@ -22,7 +20,7 @@ from kilnlm_compile.kernels.linear import Input, Linear
 from kilnlm_compile.kernels.state import MAX_OUTPUTS, Heads
 from kilnlm_compile.operators import Bounds, Operators
 from kilnlm_compile.spec import Spec
-from kilnlm_compile.targets.linker import PLATFORMS, Platform, link
+from kilnlm_compile.targets.linker import Platform, choose_platforms, link
 from kilnlm_compile.weights import Weights
 
 BATCH = 256
@@ -57,7 +55,7 @@ class CpuOperators(Operators):
 def build(
     spec: Spec, weights: Weights, context: int, platforms: Sequence[str] | None
 ) -> tuple[plan.Plan, dict[str, bytes]]:
-    chosen = _platforms(platforms)
+    chosen = choose_platforms(platforms)
     programs: dict[plan.Stage, list[Bounds]] = {
         "layers": [Bounds(1, SHORT_CONTEXT), Bounds(1, context), Bounds(BATCH, context)],
         "head": [Bounds(1, context), Bounds(MAX_OUTPUTS, context)],
@@ -89,11 +87,3 @@ def build_library(
     # A process never loads one path twice, so other code needs another name.
     file = f"cpu/{platform.name}-{isa.name}-{hashlib.sha256(code).hexdigest()[:12]}{platform.suffix}"
     return {"file": file, "platform": platform.name, "isa": isa.name, "features": list(isa.features)}, code, described
-
-
-def _platforms(names: Sequence[str] | None) -> list[Platform]:
-    names = names or [this_platform()]
-    for name in names:
-        if name not in PLATFORMS and name != "all":
-            raise KilnError(f"There are no CPU kernels for {name!r}. The platforms are {', '.join(PLATFORMS)} and all.")
-    return [platform for name, platform in PLATFORMS.items() if name in names or "all" in names]

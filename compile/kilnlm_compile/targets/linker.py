@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kilnlm.devices.native import this_platform
 from kilnlm.errors import KilnError
 
 
@@ -39,6 +40,14 @@ PLATFORMS = {
     for system in ("linux", "macos", "windows")
     for platform in (Platform(system, "x86_64"), Platform(system, "arm64"))
 }
+
+
+def choose_platforms(names: Sequence[str] | None) -> list[Platform]:
+    names = names or [this_platform()]
+    for name in names:
+        if name not in PLATFORMS and name != "all":
+            raise KilnError(f"There are no CPU kernels for {name!r}. The platforms are {', '.join(PLATFORMS)} and all.")
+    return [platform for name, platform in PLATFORMS.items() if name in names or "all" in names]
 
 
 def link(module: Any, exports: Sequence[str], platform: Platform) -> bytes:

@@ -29,8 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_parser(subparsers)
     arguments = parser.parse_args(argv)
 
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+    for stream, errors in (sys.stdout, "replace"), (sys.stdin, "surrogateescape"):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors=errors)
     earlier_handler = signal.signal(signal.SIGTERM, _terminate)
     try:
         arguments.handler(arguments)

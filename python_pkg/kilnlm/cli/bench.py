@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
@@ -43,6 +44,8 @@ def execute(arguments: argparse.Namespace) -> None:
         if arguments.device not in ("auto", device):
             raise KilnError(f"{flag} compares on the {device} device, not on {arguments.device}.")
         arguments.device = device
+    if arguments.gguf and not shutil.which(arguments.llama_bench):
+        raise KilnError(f"There is no program {arguments.llama_bench}. Give llama-bench's path with --llama-bench.")
     report = _kernels(arguments) if arguments.dlight else _model(arguments)
     lines = kernel_lines(report["kernels"]) if arguments.dlight else _speed_lines(report)
     title = f"{report['model']}, {report['quant']}, on {arguments.device} ({report['hardware']})"

@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from kilnlm.cli import arguments as shared
 from kilnlm.cli.reply import Reply
 from kilnlm.cli.terminal import note, show
+from kilnlm.errors import KilnError
 
 RESET, EXIT = "/reset", "/exit"
 
@@ -20,9 +21,13 @@ def add_parser(subparsers: shared.Subparsers) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> None:
+    from kilnlm.options import resolve_options
+
     options = shared.generation_options(arguments)
     messages = shared.opening_messages(arguments)
     with closing(shared.load_model(arguments)) as model:
+        resolve_options(options, model.artifact.manifest["sampling"])
+        template = model.template
         full = f"The context of {model.context_length} tokens is full. {RESET} starts a new conversation."
         note(f"Running on {model.device.name} ({model.device.description}).")
         note(f"Ctrl-C stops a reply, {RESET} starts a new conversation, and {EXIT} or Ctrl-D leaves.")
@@ -31,12 +36,17 @@ def execute(arguments: argparse.Namespace) -> None:
                 messages = shared.opening_messages(arguments)
                 continue
             asked = [*messages, {"role": "user", "content": line}]
-            if len(model.template.encode(asked)) >= model.context_length:
+            try:
+                prompt = template.encode(asked)
+            except KilnError as error:
+                note(str(error))
+                continue
+            if len(prompt) >= model.context_length:
                 note(f"That message does not fit. {full}")
                 continue
             reply = Reply()
             try:
-                reply.stream(model.chat(asked, **options))
+                reply.stream(model.generate(prompt, **options))
             except KeyboardInterrupt:
                 show("")
             messages = [*asked, {"role": "assistant", "content": reply.text}]

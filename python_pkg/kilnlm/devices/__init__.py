@@ -10,6 +10,7 @@ from kilnlm.plan import Plan
 
 DEVICES = ("auto", "cpu", "webgpu")
 MAX_THREADS = 256
+SPARE_FILES = 128
 # The standard drivers, then NVIDIA's, Tegra's, WSL's, Arm's and Qualcomm's.
 GPU_NODES = ("dri", "nvidia", "nvhost", "dxg", "mali", "kgsl")
 
@@ -25,10 +26,22 @@ def open_device(artifact: Artifact, name: str, threads: int | None) -> tuple[Dev
     if name == "cpu":
         from kilnlm.devices.cpu import CpuDevice, choose_library
 
+        _allow_open_files(len(artifact.manifest["files"]))
         return CpuDevice(plan, artifact.tensor, artifact.folder / choose_library(plan)["file"], threads), plan
     from kilnlm.devices.webgpu import WebGpuDevice
 
     return WebGpuDevice(plan, artifact.tensor), plan
+
+
+def _allow_open_files(count: int) -> None:
+    """Each mapped shard holds a descriptor, and a large model has more shards than the usual limit allows."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = len(list(Path("/dev/fd").iterdir())) + count + SPARE_FILES
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
 
 def _best_device(artifact: Artifact) -> str:

@@ -16,6 +16,8 @@ from kilnlm.plan import STATE, Buffer, Kernel, Launch, Plan
 # A read stays valid while two more are queued.
 STAGING_BUFFERS = 3
 
+_unfinished_mappings: list[Any] = []
+
 
 @cache
 def find_adapter() -> Any | None:
@@ -84,14 +86,20 @@ class WebGpuDevice:
         source = self._buffers[buffer]
         ring = self._staging.setdefault(buffer, [])
         staging = ring.pop(0) if len(ring) == STAGING_BUFFERS else None
-        staging = staging or self._device.create_buffer(size=source.size, usage="MAP_READ|COPY_DST")
+        # An interrupted read leaves its buffer mapped, and wgpu aborts the process if such a one is used again.
+        if staging is None or staging.map_state != "unmapped":
+            staging = self._device.create_buffer(size=source.size, usage="MAP_READ|COPY_DST")
         ring.append(staging)
         encoder = self._device.create_command_encoder()
         encoder.copy_buffer_to_buffer(source, 0, staging, 0, size)
         self._device.queue.submit([encoder.finish()])
 
         def wait() -> bytes:
-            staging.map_sync("READ_NOSYNC", 0, size)
+            mapping = staging.map_async("READ_NOSYNC", 0, size)
+            # The promise owns a native callback, which has to outlive an interrupted wait.
+            _unfinished_mappings.append(mapping)
+            mapping.sync_wait()
+            _unfinished_mappings.remove(mapping)
             try:
                 return bytes(staging.read_mapped(0, size, copy=False))
             finally:

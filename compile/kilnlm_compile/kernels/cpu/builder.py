@@ -11,6 +11,7 @@ from typing import Any
 from tvm import DataType, tirx
 
 from kilnlm.devices.native import MAX_BINDINGS, SCRATCH_BYTES
+from kilnlm.errors import KilnError
 from kilnlm_compile.kernels.builder import Array, Builder, Template, pointer_variable
 from kilnlm_compile.kernels.cpu.isa import Isa
 from kilnlm_compile.kernels.vectors import (
@@ -99,7 +100,8 @@ class CpuBuilder(Builder):
         """Memory of the thread's own. Large stack frames would need a helper on Windows."""
         start = self._scratch_used
         self._scratch_used += -(-floats * 4 // CACHE_LINE) * CACHE_LINE // 4
-        assert self._scratch_used * 4 <= SCRATCH_BYTES
+        if self._scratch_used * 4 > SCRATCH_BYTES:
+            raise KilnError("This model has too many query heads for each KV head: the CPU kernels cannot hold them.")
         return Memory(self, self._scratch, start=start)
 
     def spread(self, items: int) -> AbstractContextManager[Expr]:
