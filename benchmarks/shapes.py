@@ -46,7 +46,7 @@ def build(root):
 
 def random_tensor(plan, name):
     size = plan["buffers"][name]["bytes"]
-    return np.ones(size // 4, np.float32).view(np.uint8) if name.endswith("norm") else noise(size)
+    return np.full(size // 4, 0.1, np.float32).view(np.uint8) if name.endswith("gain") else noise(size)
 
 
 def time_model(folder, target, threads):

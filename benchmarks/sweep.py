@@ -13,7 +13,7 @@ SHAPES = [(576, 1536), (3072, 576), (2048, 8192), (6144, 4096), (4096, 14336), (
 def build():
     from dataclasses import replace
 
-    from kilnlm_compile.formats import F16, Q4, Q8
+    from kilnlm_compile.formats import F16, Q4, Q6
     from kilnlm_compile.kernels.gpu.attention import DecodeAttention, PrefillAttention
     from kilnlm_compile.kernels.gpu.matmul import MatMul
     from kilnlm_compile.kernels.gpu.matvec import MatVec
@@ -21,13 +21,12 @@ def build():
     from kilnlm_compile.suite import MAX_CONTEXT, SuiteBuilder, plain_product
 
     suite = SuiteBuilder()
-    for format, (rows, columns) in [*((Q4, shape) for shape in SHAPES), (Q8, (49152, 576)), (F16, (6144, 4096))]:
+    for format, (rows, columns) in [*((Q4, shape) for shape in SHAPES), (Q6, (49152, 576)), (F16, (6144, 4096))]:
         op, work = plain_product(format, rows, columns), f"{format.name} {rows}x{columns}"
         suite.add_stock(f"{work} 1 tok", op, 1)
-        if rows > columns:
-            op = replace(op, input=replace(op.input, norm_eps=1e-5))
-        for shape in itertools.product((64, 128, 256), (1, 2, 4), (1, 2, 4), (1, 2)):
-            if shape[0] * shape[1] <= 512:
+        op = replace(op, input=replace(op.input, norm_eps=1e-5 if rows > columns else None, rotated=format.scaled))
+        for shape in itertools.product((64, 128, 256), (1, 2, 4)):
+            if shape[0] * shape[1] <= 768:
                 suite.add_product(f"{work} 1 tok", str(shape), MatVec(op, *shape), op, 1)
     tiles = [(32, 16, 4, 2, 32), (16, 16, 4, 1, 32), (16, 32, 4, 1, 32), (32, 32, 4, 2, 32), (32, 32, 4, 4, 32)]
     tiles += [(64, 32, 4, 4, 32), (64, 64, 4, 4, 32), (64, 64, 8, 4, 32), (64, 64, 4, 8, 32), (64, 64, 8, 8, 32)]
@@ -35,7 +34,7 @@ def build():
     for (rows, columns), tokens in itertools.product(SHAPES[:4], (8, 48, 512)):
         op, work = plain_product(Q4, rows, columns), f"q4 {rows}x{columns} {tokens} tok"
         suite.add_stock(work, op, tokens)
-        suite.add_product(work, "matvec", MatVec(op, 128, 1, 2), op, tokens)
+        suite.add_product(work, "matvec", MatVec(op, 128, 1), op, tokens)
         for tile in tiles:
             suite.add_product(work, str(tile), MatMul(op, *tile), op, tokens)
     for heads in (Heads(9, 3, 64), Heads(32, 8, 128)):

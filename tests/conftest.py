@@ -56,13 +56,14 @@ def real_checkpoint():
 
 @pytest.fixture(scope="session")
 def real_artifact(tmp_path_factory):
-    """`real_artifact("135M", "q4")` is that SmolLM2, compiled for webgpu and cpu."""
+    """`real_artifact("135M", "q4")` is that SmolLM2, for webgpu and cpu. Calibration takes minutes, so it is off."""
 
     @functools.cache
-    def build(size, quant):
-        return compile_model(hub_id(size), tmp_path_factory.mktemp("artifact") / f"SmolLM2-{size}-{quant}", quant=quant)
+    def build(size, quant, calibrate):
+        folder = tmp_path_factory.mktemp("artifact") / f"SmolLM2-{size}-{quant}"
+        return compile_model(hub_id(size), folder, quant=quant, calibrate=calibrate)
 
-    return lambda size="135M", quant="q4": build(size, quant)
+    return lambda size="135M", quant="q4", calibrate=False: build(size, quant, calibrate)
 
 
 def hub_id(size):

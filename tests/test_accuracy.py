@@ -99,14 +99,17 @@ def test_a_real_model_matches(real_artifact, real_text, size, device, tokens, de
     assert max(prefill, decode) < MAX_KL[quant]
 
 
-@pytest.mark.parametrize("size", ["135M", pytest.param("360M", marks=thorough)])
-def test_q4_is_no_worse_and_no_larger_than_q4_0(real_checkpoint, real_artifact, real_text, size):
+@pytest.mark.parametrize(
+    ("size", "calibrate", "share"),
+    [("135M", False, 1), *(pytest.param(size, True, 1 / 3, marks=thorough) for size in Q4_0_BYTES)],
+)
+def test_q4_loses_less_than_q4_0_and_is_no_larger(real_checkpoint, real_artifact, real_text, size, calibrate, share):
     """Q4_0 is run with exact activations, which flatters it: llama.cpp rounds them as we do."""
     ids, expected = real_text(size)
     theirs = mean_kl(expected, transformers_logits(real_checkpoint(size), ids, as_q4_0=True))
-    with kilnlm.load(real_artifact(size, "q4"), device="cpu") as model:
+    with kilnlm.load(real_artifact(size, "q4", calibrate), device="cpu") as model:
         ours, files = mean_kl(expected, model.logits(ids)), model.artifact.manifest["files"]
     stored = sum(file["bytes"] for path, file in files.items() if path.startswith(("weights/", "tokenizer", "chat")))
     print(f"{size} q4: mean KL {ours:.3f} in {stored} bytes; Q4_0 {theirs:.3f} in {Q4_0_BYTES[size]}")
-    assert ours <= theirs
+    assert ours <= share * theirs
     assert stored <= Q4_0_BYTES[size]

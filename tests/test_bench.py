@@ -33,7 +33,7 @@ def test_the_peer_gets_the_same_work_and_its_better_setting_counts(tiny_artifact
 def test_each_product_is_timed_beside_the_stock_schedule(tiny_artifact, capsys):
     assert main(["bench", str(tiny_artifact), *SMALL, "--dlight"]) == 0
     _, *rows = capsys.readouterr().out.splitlines()
-    assert len(rows) == 9
+    assert len(rows) == 8
     assert all("kilnlm" in row and "dlight f32" in row for row in rows)
 
 

@@ -17,22 +17,27 @@ from kilnlm.artifact import MAX_FILE_BYTES
 from kilnlm_compile import convert, shards, weights
 from kilnlm_compile.formats import FORMATS
 from kilnlm_compile.pipeline import compile_model
-from kilnlm_compile.quantize import quantize
 from kilnlm_compile.spec import Spec
 
 
 @pytest.fixture
 def compile_weights(tmp_path):
-    return lambda checkpoint, name="out", **options: compile_model(checkpoint, tmp_path / name, targets=(), **options)
+    def build(checkpoint, name="out", **options):
+        return compile_model(checkpoint, tmp_path / name, targets=(), calibrate=False, **options)
+
+    return build
 
 
 def expected_matrices(checkpoint):
-    """The matrices in the row order of docs/artifact.md, built a row at a time."""
+    """The matrices in the row order of docs/artifact.md, built a row at a time, times their norms."""
     tensors = load_file(checkpoint / "model.safetensors")
     matrices = {"embedding": tensors["model.embed_tokens.weight"], "head": tensors["lm_head.weight"]}
+    norms = {"head": tensors["model.norm.weight"]}
     for layer in range(2):
         q, k, v, o = (tensors[f"model.layers.{layer}.self_attn.{name}_proj.weight"] for name in "qkvo")
         gate, up, down = (tensors[f"model.layers.{layer}.mlp.{name}_proj.weight"] for name in ("gate", "up", "down"))
+        norms[f"layers.{layer}.qkv"] = tensors[f"model.layers.{layer}.input_layernorm.weight"]
+        norms[f"layers.{layer}.gate_up"] = tensors[f"model.layers.{layer}.post_attention_layernorm.weight"]
         heads = [*q.reshape(6, 16, -1), *k.reshape(2, 16, -1)]
         matrices |= {
             f"layers.{layer}.qkv": [*(head[i + half] for head in heads for i in range(8) for half in (0, 8)), *v],
@@ -40,7 +45,29 @@ def expected_matrices(checkpoint):
             f"layers.{layer}.gate_up": [row for pair in zip(gate, up, strict=True) for row in pair],
             f"layers.{layer}.down": down,
         }
-    return {name: np.array(rows) for name, rows in matrices.items()}
+    return {name: np.array(rows) * norms.get(name, 1) for name, rows in matrices.items()}
+
+
+def stored_rows(artifact, matrix):
+    """The checkpoint's matrix times its norm, read back by following docs/artifact.md."""
+    bits, groups = matrix.format.bits, matrix.columns // 32
+    blocks = np.concatenate([artifact.tensor(piece.name) for piece in matrix.pieces])
+    blocks = blocks.reshape(-1, groups, 64 * bits + (32 if bits < 16 else 0))
+    row_bytes = blocks[..., : 64 * bits].reshape(-1, groups, bits, 16, 4).transpose(0, 3, 1, 2, 4)
+    row_bytes = np.ascontiguousarray(row_bytes).reshape(-1, groups, bits, 4)
+    if bits == 16:
+        values = row_bytes.view(np.float16).astype(np.float64)
+    else:
+        values, low = np.full((len(row_bytes), groups, 8, 4), -(2.0 ** (bits - 1))), 0
+        for width in (width for width in (8, 4, 2, 1) if bits & width):
+            for run in range(8):
+                values[:, :, run] += (row_bytes[:, :, low + run % width] >> run // width * width & 2**width - 1) << low
+            low += width
+        values *= blocks[..., 64 * bits :].copy().view(np.float16).swapaxes(1, 2).reshape(-1, groups, 1, 1)
+    if matrix.rotated:
+        values = values.reshape(-1, 32) @ (-1.0) ** np.bitwise_count(np.arange(32)[:, None] & np.arange(32))
+    gain = artifact.tensor(matrix.gain.name).view(np.float32) if matrix.gain else 1
+    return values.reshape(-1, matrix.columns)[: matrix.rows] * gain
 
 
 @pytest.mark.parametrize("quant", FORMATS)
@@ -50,29 +77,18 @@ def test_pieces_hold_the_checkpoints_rows(
 ):
     monkeypatch.setattr(weights, "PIECE_BYTES", piece_bytes)
     monkeypatch.setattr(convert, "STRIP_WEIGHTS", strip_weights)
-    artifact = compile_weights(tiny_checkpoint, quant=quant)
-    described = weights.describe_weights(Spec(**artifact.manifest["spec"]), FORMATS[quant])
-    matrices = [described.embedding, described.head]
-    matrices += [m for layer in described.layers for m in (layer.qkv, layer.attention_out, layer.gate_up, layer.down)]
-    expected = expected_matrices(tiny_checkpoint)
-    for matrix in matrices:
-        for piece in matrix.pieces:
-            packed = quantize(expected[matrix.name][piece.rows], matrix.format).pack()
-            assert artifact.tensor(piece.name).tobytes() == packed.tobytes(), piece.name
+    artifact, expected = compile_weights(tiny_checkpoint, quant=quant), expected_matrices(tiny_checkpoint)
+    for matrix in weights.describe_weights(Spec(**artifact.manifest["spec"]), FORMATS[quant]).matrices:
+        error = np.linalg.norm(stored_rows(artifact, matrix) - expected[matrix.name])
+        # Rounding a bell curve to n bits leaves about 1.4 / 2^n of it. These weights are exact in f16.
+        assert error / np.linalg.norm(expected[matrix.name]) < 1.6 / 2**matrix.format.bits, matrix.name
 
 
-def test_vectors_hold_the_norms_and_the_rotary_frequencies(tmp_path, compile_weights):
+def test_the_rotary_frequencies_are_those_of_transformers(tmp_path, compile_weights):
     checkpoint = make_checkpoint(tmp_path / "model", rope_theta=5e5)
-    artifact, tensors = compile_weights(checkpoint), load_file(checkpoint / "model.safetensors")
-    for name, source in [
-        ("final_norm", "model.norm.weight"),
-        ("layers.0.attention_norm", "model.layers.0.input_layernorm.weight"),
-        ("layers.1.mlp_norm", "model.layers.1.post_attention_layernorm.weight"),
-    ]:
-        np.testing.assert_array_equal(artifact.tensor(name).view(np.float32), tensors[source])
     radians = LlamaRotaryEmbedding(LlamaConfig.from_pretrained(checkpoint)).inv_freq.double()
     turns = np.pad((radians / (2 * torch.pi) * 2**32).numpy(), (0, 8))
-    np.testing.assert_allclose(artifact.tensor("rope").view(np.uint32), turns, rtol=1e-6, atol=0.5)
+    np.testing.assert_allclose(compile_weights(checkpoint).tensor("rope").view(np.uint32), turns, rtol=1e-6, atol=0.5)
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,7 @@ def test_shard_that_is_repeated_or_missing(tmp_path, refused):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"quant": "q3"}, "q3.*q4, q8, f16"),
+        ({"quant": "q2"}, "q2.*q3, q4, q8, f16"),
         ({"context": 513}, "512 for this model, not 513"),
         ({"context": 0}, "not 0"),
         ({"targets": ["tpu"]}, "tpu"),

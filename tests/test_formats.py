@@ -20,19 +20,12 @@ def matrices(draw):
 
 
 @quick
-@given(matrices())
-def test_q4_loses_no_more_than_q4_0(matrix):
-    kind = gguf.GGMLQuantizationType.Q4_0
-    ours, theirs = quantize(matrix, Q4).values(), gguf.dequantize(gguf.quantize(matrix, kind), kind)
+@given(matrices(), st.sampled_from([Q4, Q8]))
+def test_plain_rounding_loses_no_more_than_llama_cpps(matrix, format):
+    kind = gguf.GGMLQuantizationType[f"Q{format.bits}_0"]
+    ours, theirs = quantize(matrix, format).values(), gguf.dequantize(gguf.quantize(matrix, kind), kind)
     # The slack is the rounding of a scale to f16.
-    assert np.linalg.norm(ours - matrix) <= np.linalg.norm(theirs - matrix) + 1e-3 * np.linalg.norm(matrix)
-
-
-@quick
-@given(matrices())
-def test_q8_is_within_a_step(matrix):
-    steps = np.abs(matrix).reshape(-1, 32).max(1, keepdims=True) / 127
-    assert (np.abs(quantize(matrix, Q8).values() - matrix).reshape(-1, 32) <= 0.6 * steps + 1e-5).all()
+    assert np.linalg.norm(ours - matrix) <= np.linalg.norm(theirs - matrix) + 5e-4 * np.linalg.norm(matrix)
 
 
 @quick

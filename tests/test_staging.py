@@ -13,6 +13,8 @@ from kilnlm.artifact import artifact_files
 from kilnlm.staging import staged_folder
 from kilnlm_compile.pipeline import compile_model
 
+QUICK = ("--target", "webgpu", "--no-calibrate")
+
 
 @pytest.fixture
 def earlier(tiny_checkpoint, tmp_path):
@@ -83,7 +85,7 @@ def test_an_interrupt_between_the_two_renames(earlier, stays_whole, monkeypatch)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize("moment", ["Building", "Converting"])
 def test_a_signal_while_compiling(real_checkpoint, earlier, stays_whole, number, moment):
-    with started("compile", real_checkpoint("135M"), "-o", earlier, "--target", "webgpu") as process:
+    with started("compile", real_checkpoint("135M"), "-o", earlier, *QUICK) as process:
         seen = ""
         while not seen.endswith(moment):
             seen += process.stderr.read(1) or pytest.fail(seen)
@@ -96,5 +98,5 @@ def test_a_disk_that_takes_no_more(real_checkpoint, earlier, stays_whole):
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (2**23, 2**23))
 
-    message = fail("compile", real_checkpoint("135M"), "-o", earlier, "--target", "webgpu", preexec_fn=limit_file_size)
+    message = fail("compile", real_checkpoint("135M"), "-o", earlier, *QUICK, preexec_fn=limit_file_size)
     assert message == f"kilnlm: Cannot write {earlier}: File too large. Nothing there was changed."

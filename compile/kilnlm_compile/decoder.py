@@ -7,7 +7,6 @@ from kilnlm_compile.formats import padded
 from kilnlm_compile.graph import Graph, Resources, Tensor
 from kilnlm_compile.kernels.epilogues import Residual, RotateAndCache, Store, SwiGlu
 from kilnlm_compile.kernels.inputs import Rotations
-from kilnlm_compile.kernels.linear import Input
 from kilnlm_compile.kernels.sampler import Sample
 from kilnlm_compile.kernels.state import Heads, state_layout
 from kilnlm_compile.operators import Bounds, Operators
@@ -21,7 +20,7 @@ def heads_of(spec: Spec) -> Heads:
 
 def layers(ops: Operators, spec: Spec, weights: Weights) -> None:
     heads, hidden = heads_of(spec), _hidden(ops, spec)
-    normed, residual = Input(spec.hidden_size, norm_eps=spec.norm_eps), Residual(spec.hidden_size)
+    residual = Residual(spec.hidden_size)
 
     ops.embed(weights.embedding, sampled=_sampled(ops), out=hidden)
     rotations = ops.rows_of(2 * heads.dim)
@@ -29,21 +28,18 @@ def layers(ops: Operators, spec: Spec, weights: Weights) -> None:
 
     for index, layer in enumerate(weights.layers):
         cache = ops.graph.persistent(f"cache.{index}", ops.layout["pages"] * heads.page_halves // 2)
-        queries, source = ops.rows_of(heads.width), {"x": hidden, "norm": ops.vector(layer.attention_norm)}
-        ops.linear(normed, source, layer.qkv, RotateAndCache(heads), rotations=rotations, cache=cache, out=queries)
-        attended = ops.rows_of(heads.width)
+        queries, attended = ops.rows_of(heads.width), ops.rows_of(heads.width)
+        ops.linear(hidden, layer.qkv, RotateAndCache(heads), rotations=rotations, cache=cache, out=queries)
         ops.attend(heads, queries, cache, attended)
-        ops.linear(Input(heads.width), {"x": attended}, layer.attention_out, residual, out=hidden)
+        ops.linear(attended, layer.attention_out, residual, out=hidden)
 
-        activated, source = ops.rows_of(spec.intermediate_size), {"x": hidden, "norm": ops.vector(layer.mlp_norm)}
-        ops.linear(normed, source, layer.gate_up, SwiGlu(spec.intermediate_size), out=activated)
-        ops.linear(Input(spec.intermediate_size), {"x": activated}, layer.down, residual, out=hidden)
+        activated = ops.rows_of(spec.intermediate_size)
+        ops.linear(hidden, layer.gate_up, SwiGlu(spec.intermediate_size), out=activated)
+        ops.linear(activated, layer.down, residual, out=hidden)
 
 
 def head(ops: Operators, spec: Spec, weights: Weights) -> None:
-    source = {"x": _hidden(ops, spec), "norm": ops.vector(weights.final_norm)}
-    input = Input(spec.hidden_size, "head", spec.norm_eps)
-    ops.linear(input, source, weights.head, Store(padded(spec.vocab_size)), out=_logits(ops, spec))
+    ops.linear(_hidden(ops, spec), weights.head, Store(padded(spec.vocab_size)), out=_logits(ops, spec))
 
 
 def sample(ops: Operators, spec: Spec, weights: Weights) -> None:
@@ -69,7 +65,7 @@ def lower_decoder(
 
     def program(stage: plan.Stage, bounds: Bounds) -> plan.Program:
         graph = Graph(resources)
-        STAGES[stage](operators(graph, bounds, layout), spec, weights)
+        STAGES[stage](operators(graph, bounds, layout, stage, spec.norm_eps), spec, weights)
         return {"max_rows": bounds.rows, "max_context": bounds.context, "launches": graph.lower()}
 
     # A short context makes some programs the same.

@@ -1,13 +1,22 @@
 """Weight formats and their tiled layout, which docs/artifact.md describes."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 GROUP = 32
+# Runs of four columns in a group.
+CHUNKS = GROUP // 4
 TILE = 16
 ROW_MULTIPLE = 64
+
+
+class Plane(NamedTuple):
+    width: int
+    low_bit: int
+    """Also the plane's first word, since a row has one word for each bit of its codes."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +27,17 @@ class Format:
     @property
     def scaled(self) -> bool:
         return self.bits < 16
+
+    @property
+    def zero(self) -> int:
+        """The stored code that stands for zero."""
+        return 1 << self.bits - 1
+
+    @property
+    def planes(self) -> list[Plane]:
+        """A code's bits are stored in planes whose widths are powers of two, the widest and lowest first."""
+        widths = [width for width in (8, 4, 2, 1) if self.bits & width]
+        return [Plane(width, sum(widths[:index])) for index, width in enumerate(widths)]
 
     @property
     def row_words(self) -> int:
@@ -37,8 +57,10 @@ class Format:
         return padded(rows) // TILE * (columns // GROUP) * self.block_words * 4
 
 
-Q4, Q8, F16 = Format("q4", 4), Format("q8", 8), Format("f16", 16)
-FORMATS = {format.name: format for format in (Q4, Q8, F16)}
+Q3, Q4, Q5, Q6, Q8 = (Format(f"q{bits}", bits) for bits in (3, 4, 5, 6, 8))
+F16 = Format("f16", 16)
+FORMATS = {format.name: format for format in (Q3, Q4, Q8, F16)}
+"""Those that a user asks for. The others serve for single matrices."""
 
 
 @dataclass(frozen=True)
@@ -63,15 +85,21 @@ class Quantized:
         rows, groups, _ = self.codes.shape
         padding = ((0, padded(rows) - rows), (0, 0))
         codes = np.pad(self.codes, (*padding, (0, 0)))
-        if self.format == Q4:
-            nibbles = (codes + 8).astype(np.uint8)
-            codes = nibbles[..., : GROUP // 2] | nibbles[..., GROUP // 2 :] << 4
+        if self.format.scaled:
+            stored = codes.view(np.uint8) + np.uint8(self.format.zero)
+            codes = np.concatenate([_pack_plane(stored, plane) for plane in self.format.planes], axis=2)
         words = codes.view(np.uint32).reshape(-1, TILE, groups, self.format.row_words)
         blocks = words.transpose(0, 2, 3, 1).reshape(len(words), groups, -1)
         if self.scales is None:
             return np.ascontiguousarray(blocks)
         scales = np.pad(self.scales, padding).reshape(-1, TILE, groups).transpose(0, 2, 1)
         return np.concatenate([blocks, np.ascontiguousarray(scales).view(np.uint32)], axis=2)
+
+
+def _pack_plane(codes: NDArray[np.uint8], plane: Plane) -> NDArray[np.uint8]:
+    layers = np.split(codes >> plane.low_bit & (1 << plane.width) - 1, 8 // plane.width, axis=2)
+    packed: NDArray[np.uint8] = np.bitwise_or.reduce([bits << at * plane.width for at, bits in enumerate(layers)])
+    return packed
 
 
 def padded(rows: int) -> int:

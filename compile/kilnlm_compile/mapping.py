@@ -1,6 +1,6 @@
 """Says where in a checkpoint each of the artifact's tensors comes from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,8 @@ class Stack:
     order: NDArray[np.intp] | None = None
     twin: StoredTensor | None = None
     """A second stored copy of a tied matrix, which has to agree with the first."""
+    norm: NDArray[np.float32] | float = 1.0
+    """The weights of the norm that its input comes through."""
 
     def read(self, rows: range) -> NDArray[np.float32]:
         wanted = np.array(rows) if self.order is None else self.order[rows.start : rows.stop]
@@ -39,7 +41,7 @@ class Stack:
 
 @dataclass(frozen=True)
 class Origins:
-    vectors: dict[Vector, NDArray[np.float32] | NDArray[np.uint32]]
+    rope: NDArray[np.uint32]
     matrices: dict[Matrix, Stack]
 
 
@@ -55,20 +57,19 @@ def map_tensors(checkpoint: Checkpoint, spec: Spec, weights: Weights) -> Origins
     def linear(name: str, rows: int, columns: int = hidden) -> StoredTensor:
         return checkpoint.take(f"{name}_proj.weight", rows, columns)
 
-    origins = Origins(
-        {weights.rope: _rope_frequencies(spec, weights.rope), weights.final_norm: norm("model.norm")},
-        _vocabulary_matrices(checkpoint, spec, weights),
-    )
+    origins = Origins(_rope_frequencies(spec, weights.rope), _vocabulary_matrices(checkpoint, spec, weights))
+    origins.matrices[weights.head] = replace(origins.matrices[weights.head], norm=norm("model.norm"))
     for index, layer in enumerate(weights.layers):
         prefix = f"model.layers.{index}"
         attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
         qkv = [linear(f"{attention}.q", queries), linear(f"{attention}.k", keys), linear(f"{attention}.v", keys)]
         gate_up = [linear(f"{mlp}.gate", inner), linear(f"{mlp}.up", inner)]
-        origins.vectors[layer.attention_norm] = norm(f"{prefix}.input_layernorm")
-        origins.vectors[layer.mlp_norm] = norm(f"{prefix}.post_attention_layernorm")
-        origins.matrices[layer.qkv] = Stack(qkv, np.r_[_interleaved(rotated, spec.head_dim), rotated : rotated + keys])
+        paired = np.r_[_interleaved(rotated, spec.head_dim), rotated : rotated + keys]
+        origins.matrices[layer.qkv] = Stack(qkv, paired, norm=norm(f"{prefix}.input_layernorm"))
         origins.matrices[layer.attention_out] = Stack([linear(f"{attention}.o", hidden, queries)])
-        origins.matrices[layer.gate_up] = Stack(gate_up, _interleaved(2 * inner, 2 * inner))
+        origins.matrices[layer.gate_up] = Stack(
+            gate_up, _interleaved(2 * inner, 2 * inner), norm=norm(f"{prefix}.post_attention_layernorm")
+        )
         origins.matrices[layer.down] = Stack([linear(f"{mlp}.down", hidden, inner)])
     for tensor in checkpoint.untaken():
         if not tensor.name.endswith(IGNORED_SUFFIX):
@@ -94,6 +95,5 @@ def _interleaved(rows: int, span: int) -> NDArray[np.intp]:
 
 def _rope_frequencies(spec: Spec, vector: Vector) -> NDArray[np.uint32]:
     """In 2**-32 turns a position, so that a kernel's multiplication wraps to the exact angle."""
-    radians = spec.rope_theta ** (-np.arange(0, spec.head_dim, 2) / spec.head_dim)
-    turns = np.rint(radians / (2 * np.pi) * 2**32).astype(np.uint32)
+    turns = np.rint(spec.rope_frequencies / (2 * np.pi) * 2**32).astype(np.uint32)
     return np.pad(turns, (0, vector.length - len(turns)))

@@ -30,8 +30,11 @@ class Operators(ABC):
     max_buffer_bytes: int
     """The largest weight buffer. A matrix beyond it takes several launches."""
 
-    def __init__(self, graph: Graph, bounds: Bounds, layout: plan.StateLayout) -> None:
-        self.graph, self.bounds, self.layout = graph, bounds, layout
+    def __init__(
+        self, graph: Graph, bounds: Bounds, layout: plan.StateLayout, stage: plan.Stage, norm_eps: float
+    ) -> None:
+        self.graph, self.bounds, self.layout, self.stage = graph, bounds, layout, stage
+        self._norm_eps = norm_eps
         self._state = graph.persistent(plan.STATE, layout["pages_at"] + layout["pages"])
 
     def launch(self, template: Template, first_row: int = 0, **buffers: Tensor) -> None:
@@ -45,13 +48,16 @@ class Operators(ABC):
         return self.graph.persistent(vector.name, vector.length, [vector.name])
 
     def embed(self, matrix: Matrix, **buffers: Tensor) -> None:
+        if matrix.rotated:
+            buffers["gain"] = self.vector(matrix.row_gain)
         for weights, rows in self._parts(matrix):
-            self.launch(Embed(matrix.format, len(rows), matrix.columns), rows.start, weights=weights, **buffers)
+            template = Embed(matrix.format, len(rows), matrix.columns, matrix.rotated)
+            self.launch(template, rows.start, weights=weights, **buffers)
 
-    def linear(
-        self, input: Input, source: dict[str, Tensor], matrix: Matrix, then: Epilogue, **buffers: Tensor
-    ) -> None:
-        """`source` holds `x`, and `norm` if the input has one. `buffers` are the epilogue's."""
+    def linear(self, x: Tensor, matrix: Matrix, then: Epilogue, **buffers: Tensor) -> None:
+        """The matrix says how `x` is normalised and rotated first. `buffers` are the epilogue's."""
+        input = Input(matrix.columns, self.stage, self._norm_eps if matrix.normed else None, matrix.rotated)
+        source = {"x": x} | ({"gain": self.vector(matrix.gain)} if matrix.gain else {})
         input, source = self.prepare(input, source, matrix.format)
         for weights, rows in self._parts(matrix):
             template = self.product(Linear(input, matrix.format, len(rows), then))

@@ -7,10 +7,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 from kilnlm.artifact import FORMAT_VERSION, MANIFEST_FILE, Artifact, Manifest, artifact_files
+from kilnlm.corpus import read_text
 from kilnlm.errors import KilnError
 from kilnlm.jsonfile import json_bytes
 from kilnlm.staging import staged_folder
 from kilnlm_compile import progress
+from kilnlm_compile.calibration.texts import user_texts, written_texts
 from kilnlm_compile.checkpoint import Checkpoint
 from kilnlm_compile.config import Config
 from kilnlm_compile.convert import convert_tensors
@@ -22,12 +24,15 @@ from kilnlm_compile.source import CONFIG_FILE, GENERATION_FILE, locate
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.targets import build_target, check_targets
 from kilnlm_compile.tokenizer import export_tokenizer
-from kilnlm_compile.weights import describe_weights
+from kilnlm_compile.weights import Weights, describe_weights
 from kilnlm_compile.writer import ArtifactWriter
 
 DEFAULT_CONTEXT = 4096
 # A token of prompt and a token of reply.
 MIN_CONTEXT = 2
+# Wider formats lose too little for calibration to be worth its time, and larger models would take more than minutes.
+MAX_CALIBRATED_BITS = 4
+MAX_CALIBRATED_PARAMETERS = 500_000_000
 
 
 def compile_model(
@@ -38,12 +43,20 @@ def compile_model(
     quant: str = "q4",
     context: int | None = None,
     platforms: Sequence[str] | None = None,
+    calibrate: bool | None = None,
+    calibration_text: str | os.PathLike[str] | None = None,
 ) -> Artifact:
     """Compile a hub id or a checkpoint folder. The steps run from quick to slow, so that most errors come at once."""
     targets = sorted(set(targets))
     if quant not in FORMATS:
         raise KilnError(f"There is no weight format {quant!r}. Choose from {', '.join(FORMATS)}.")
     check_targets(targets, platforms)
+    if calibration_text is not None and calibrate is False:
+        raise KilnError("A calibration text was given, but calibration is turned off.")
+    text = None if calibration_text is None else read_text(Path(calibration_text))
+    calibrate = True if text is not None else calibrate
+    if calibrate and not FORMATS[quant].scaled:
+        raise KilnError(f"{quant} is not quantized, so there is nothing to calibrate.")
 
     with staged_folder(Path(output), artifact_files) as folder:
         source = locate(os.fspath(model))
@@ -57,6 +70,8 @@ def compile_model(
         stops = stop_token_ids([config, generation], tokenizer.eos_token_id, spec.vocab_size)
         sampling = sampling_defaults(generation)
 
+        texts = None if text is None else user_texts(text, spec, tokenizer)
+
         weights = describe_weights(spec, FORMATS[quant])
         origins = map_tensors(Checkpoint(source.weight_files()), spec, weights)
 
@@ -65,7 +80,10 @@ def compile_model(
         for target in targets:
             progress.say(f"Building {target} kernels")
             writer.add_files(build_target(target, spec, weights, context, platforms))
-        with closing(convert_tensors(origins)) as tensors:
+        if not texts and (_calibrates_by_default(quant, weights) if calibrate is None else calibrate):
+            with closing(convert_tensors(origins, spec, weights, None, "Making a draft")) as draft:
+                texts = written_texts(spec, weights, tokenizer, draft)
+        with closing(convert_tensors(origins, spec, weights, texts)) as tensors:
             writer.add_tensors(tensors)
 
         manifest = Manifest(
@@ -73,6 +91,7 @@ def compile_model(
             name=source.name,
             spec=asdict(spec),
             quant=quant,
+            calibrated=texts is not None,
             context_length=context,
             stop_token_ids=stops,
             special_tokens=tokenizer.special_tokens,
@@ -83,6 +102,18 @@ def compile_model(
         )
         (folder / MANIFEST_FILE).write_bytes(json_bytes(manifest))
     return Artifact.open(output)
+
+
+def _calibrates_by_default(quant: str, weights: Weights) -> bool:
+    if FORMATS[quant].bits > MAX_CALIBRATED_BITS:
+        return False
+    parameters = sum(matrix.rows * matrix.columns for matrix in weights.matrices)
+    if parameters > MAX_CALIBRATED_PARAMETERS:
+        progress.say(
+            f"Rounding without calibration, which would be slow for {parameters / 1e9:.1f} billion parameters. "
+            "--calibrate asks for it, and loses less."
+        )
+    return parameters <= MAX_CALIBRATED_PARAMETERS
 
 
 def _context_length(requested: int | None, spec: Spec) -> int:

@@ -10,7 +10,7 @@ def say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
 
 
-def bar(description: str, total_bytes: int) -> "tqdm[NoReturn]":
+def bar(description: str, total: int, unit: str) -> "tqdm[NoReturn]":
     # A log file keeps every redraw, so it gets few.
     interval = 0.1 if sys.stderr.isatty() else 10
-    return tqdm(desc=description, total=total_bytes, unit="B", unit_scale=True, mininterval=interval)
+    return tqdm(desc=description, total=total, unit=unit, unit_scale=True, mininterval=interval)

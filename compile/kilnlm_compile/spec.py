@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -17,3 +20,8 @@ class Spec:
     rope_theta: float
     max_positions: int
     tied_embeddings: bool
+
+    @property
+    def rope_frequencies(self) -> NDArray[np.float64]:
+        """Radians a position, for each rotary pair."""
+        return self.rope_theta ** (-np.arange(0, self.head_dim, 2) / self.head_dim)

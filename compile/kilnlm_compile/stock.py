@@ -29,8 +29,8 @@ def stock_product(name: str, format: Format, rows: int, columns: int, tokens: in
     """`dtype` is that of the scales, the activations and the arithmetic."""
     x = te.placeholder((1, tokens, columns), dtype, "x")
     if format.scaled:
-        per_word, offset = 32 // format.bits, 2 ** (format.bits - 1) - 1
-        codes = te.placeholder((rows, columns // per_word), "uint32", "weights")
+        per_word, offset = 32 // format.bits, format.zero - 1
+        codes = te.placeholder((rows, -(-columns // per_word)), "uint32", "weights")
         scales = te.placeholder((rows, columns // GROUP), dtype, "weights_scales")
 
         def dequantize(row: Any, column: Any) -> Any:

@@ -1,6 +1,7 @@
 """Builds suites of single WGSL kernels for `kilnlm.bench.kernels` to time. A suite runs without TVM."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from kilnlm import plan
 from kilnlm.bench.kernels import Case, Suite
@@ -40,8 +41,8 @@ class SuiteBuilder:
 
     def add_product(self, work: str, variant: str, template: Template, op: Linear, tokens: int) -> None:
         sizes = {"weights": op.format.size(op.rows, op.input.columns), "x": 4 * tokens * op.input.columns}
-        norm = {} if op.input.norm_eps is None else {"norm": 4 * op.input.columns}
-        self.add(work, variant, template, sizes | norm | {"out": 4 * tokens * padded(op.rows)}, tokens)
+        gain = {"gain": 4 * op.input.columns} if op.input.has_gain else {}
+        self.add(work, variant, template, sizes | gain | {"out": 4 * tokens * padded(op.rows)}, tokens)
 
     def add_stock(self, work: str, op: Linear, tokens: int) -> None:
         for variant, dtype in (("dlight f32", "float32"), ("dlight f16", "float16")):
@@ -88,15 +89,16 @@ def plain_product(format: Format, rows: int, columns: int) -> Linear:
 
 
 def stock_comparison(spec: Spec, format: Format, prompt_tokens: int) -> Suite:
-    """Each matrix of a model, for one token and for a batch: the kernel that we choose, and the stock ones."""
-    weights, builder = describe_weights(spec, format), SuiteBuilder()
-    layer = weights.layers[0]
+    """Each matrix of a layer, for one token and for a batch: the kernel that we choose, and the stock ones."""
+    layer, builder = describe_weights(spec, format).layers[0], SuiteBuilder()
     for tokens in dict.fromkeys((1, min(prompt_tokens, MAX_TOKENS))):
-        for matrix in [layer.qkv, layer.attention_out, layer.gate_up, layer.down] + [weights.head] * (tokens == 1):
+        for matrix in layer:
             # Of a matrix that takes several bindings, one part stands for all.
             parts = -(-matrix.format.size(matrix.rows, matrix.columns) // (webgpu.MAX_BINDING_BYTES * 7 // 8))
             op = plain_product(matrix.format, padded(matrix.rows // parts), matrix.columns)
             work = f"{matrix.name.split('.')[-1]} {op.format.name} {op.rows}x{matrix.columns}, {tokens} tok"
-            builder.add_product(work, "kilnlm", webgpu.choose_product(op, tokens), op, tokens)
+            # The transform that decoding fuses is timed too. The stock kernels need none.
+            ours = replace(op, input=Input(matrix.columns, rotated=matrix.rotated and tokens <= webgpu.FEW_TOKENS))
+            builder.add_product(work, "kilnlm", webgpu.choose_product(ours, tokens), ours, tokens)
             builder.add_stock(work, op, tokens)
     return builder.finish()

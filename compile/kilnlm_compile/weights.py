@@ -1,12 +1,14 @@
 """The tensors that an artifact stores for a spec: names, shapes, formats and pieces."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from kilnlm_compile.formats import Q4, Q8, ROW_MULTIPLE, Format, padded
+from kilnlm_compile.formats import Q3, Q4, Q5, Q6, ROW_MULTIPLE, Format, padded
 from kilnlm_compile.spec import Spec
 
 # A shard stays under 24 MiB with its header.
 PIECE_BYTES = 24 * 2**20 - 2**16
+HEAD_FORMATS = {Q3: Q5, Q4: Q6}
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,24 @@ class Matrix:
     rows: int
     columns: int
     format: Format
+    normed: bool = False
+    """Whether its input comes through an RMS norm."""
+    rotated: bool = False
+    """Whether it is stored for an input that is scaled by channel and then put through Hadamard transforms."""
+
+    @property
+    def gain(self) -> Vector | None:
+        """What its input is multiplied by: the norm's weights, the rotation's scales, or their product."""
+        return Vector(f"{self.name}.gain", self.columns) if self.normed or self.rotated else None
+
+    @property
+    def row_gain(self) -> Vector:
+        """What turns a rotated row back into the checkpoint's, after the transforms. An embedding needs it."""
+        return Vector(f"{self.name}.row_gain", self.columns)
+
+    @property
+    def size(self) -> int:
+        return self.format.size(self.rows, self.columns)
 
     @property
     def pieces(self) -> list[Piece]:
@@ -42,12 +62,9 @@ class Matrix:
         return [Piece(f"{self.name}.{index}", rows) for index, rows in enumerate(ranges)]
 
 
-@dataclass(frozen=True)
-class LayerWeights:
-    attention_norm: Vector
+class LayerWeights(NamedTuple):
     qkv: Matrix
     attention_out: Matrix
-    mlp_norm: Vector
     gate_up: Matrix
     down: Matrix
 
@@ -57,30 +74,35 @@ class Weights:
     rope: Vector
     embedding: Matrix
     layers: list[LayerWeights]
-    final_norm: Vector
     head: Matrix
     """The same record as `embedding` when the two are tied."""
 
+    @property
+    def matrices(self) -> list[Matrix]:
+        """In the order that a token meets them."""
+        untied = [] if self.embedding == self.head else [self.embedding]
+        return [*untied, *(matrix for layer in self.layers for matrix in layer), self.head]
+
 
 def describe_weights(spec: Spec, format: Format) -> Weights:
-    hidden = spec.hidden_size
+    hidden, attended, rotated = spec.hidden_size, spec.heads * spec.head_dim, format.scaled
+    projected = attended + 2 * spec.kv_heads * spec.head_dim
+    # An error in the output matrix reaches the logits undamped, so it gets more bits than the rest.
+    head = Matrix("head", spec.vocab_size, hidden, HEAD_FORMATS.get(format, format), normed=True, rotated=rotated)
+    # A tied model saves enough on its one vocabulary matrix to pay for a bit where three hurt most.
+    qkv_format = Q4 if format == Q3 and spec.tied_embeddings else format
 
     def layer(prefix: str) -> LayerWeights:
         return LayerWeights(
-            attention_norm=Vector(f"{prefix}.attention_norm", hidden),
-            qkv=Matrix(f"{prefix}.qkv", (spec.heads + 2 * spec.kv_heads) * spec.head_dim, hidden, format),
-            attention_out=Matrix(f"{prefix}.attention_out", hidden, spec.heads * spec.head_dim, format),
-            mlp_norm=Vector(f"{prefix}.mlp_norm", hidden),
-            gate_up=Matrix(f"{prefix}.gate_up", 2 * spec.intermediate_size, hidden, format),
-            down=Matrix(f"{prefix}.down", hidden, spec.intermediate_size, format),
+            Matrix(f"{prefix}.qkv", projected, hidden, qkv_format, normed=True, rotated=rotated),
+            Matrix(f"{prefix}.attention_out", hidden, attended, format, rotated=rotated),
+            Matrix(f"{prefix}.gate_up", 2 * spec.intermediate_size, hidden, format, normed=True, rotated=rotated),
+            Matrix(f"{prefix}.down", hidden, spec.intermediate_size, format, rotated=rotated),
         )
 
-    # An error in the output matrix reaches the logits undamped, so it never goes below eight bits.
-    head = Matrix("head", spec.vocab_size, hidden, Q8 if format == Q4 else format)
     return Weights(
         rope=Vector("rope", -(-spec.head_dim // 32) * 16),
         embedding=head if spec.tied_embeddings else Matrix("embedding", spec.vocab_size, hidden, format),
         layers=[layer(f"layers.{index}") for index in range(spec.layers)],
-        final_norm=Vector("final_norm", hidden),
         head=head,
     )

@@ -51,6 +51,7 @@ class Manifest(TypedDict):
     name: str
     spec: dict[str, Any]
     quant: str
+    calibrated: bool
     context_length: int
     stop_token_ids: list[int]
     special_tokens: dict[str, str]

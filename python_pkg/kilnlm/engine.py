@@ -11,6 +11,7 @@ from kilnlm import plan as layout
 from kilnlm.devices.base import Call, Device
 from kilnlm.errors import KilnError
 from kilnlm.plan import Plan, Stage
+from kilnlm.state import HostState
 
 LAST_SAMPLED = -1
 
@@ -30,12 +31,8 @@ class Engine:
         self.device = device
         self._plan = plan
         self._vocab_size = vocab_size
-        self._limits = limits = plan["state"]
-        self._state = np.zeros(plan["buffers"][layout.STATE]["bytes"] // 4, np.int32)
-        self._tokens = self._records(limits["tokens_at"], limits["max_tokens"], layout.TOKEN_WORDS)
-        self._outputs = self._records(limits["outputs_at"], limits["max_outputs"], layout.OUTPUT_WORDS)
-        self._tokens[:, layout.TOKEN_PAGE_TABLE] = limits["pages_at"]
-        self._state[limits["pages_at"] :][: limits["pages"]] = range(limits["pages"])
+        self._limits = plan["state"]
+        self._state = HostState(self._limits)
         self._lock = threading.Lock()
         self._closed = False
         self._cached: list[int] = []
@@ -108,35 +105,32 @@ class Engine:
         batch = self._limits["max_tokens"]
         for start in range(shared, len(tokens) - batch, batch):
             self._extend(tokens[start : start + batch])
-        output = self._outputs[0]
-        output.view(np.float32)[[layout.OUTPUT_TEMPERATURE, layout.OUTPUT_TOP_P]] = sampling.temperature, sampling.top_p
-        output[layout.OUTPUT_TOP_K] = min(sampling.top_k, self._vocab_size)
-        high, low = divmod(sampling.seed % 2**64, 2**32)
-        output.view(np.uint32)[[layout.OUTPUT_SEED_LOW, layout.OUTPUT_SEED_HIGH]] = low, high
+        top_k = min(sampling.top_k, self._vocab_size)
+        self._state.set_sampling(0, sampling.temperature, top_k, sampling.top_p, sampling.seed)
 
     def _extend(self, batch: Sequence[int]) -> None:
         self._submit(self._layers(batch, len(self._cached)))
         self._cached += batch
 
     def _sample(self, batch: Sequence[int], position: int) -> Callable[[], bytes]:
-        self._outputs[0, layout.OUTPUT_TOKEN] = len(batch) - 1
+        self._state.outputs[0, layout.OUTPUT_TOKEN] = len(batch) - 1
         self._submit(self._layers(batch, position), self._call("head", 1), self._call("sample", 1))
         return self.device.read(layout.SAMPLED, 4)
 
     def _head(self, rows: range) -> NDArray[np.float32]:
-        self._outputs[: len(rows), layout.OUTPUT_TOKEN] = rows
+        self._state.outputs[: len(rows), layout.OUTPUT_TOKEN] = rows
         self._submit(self._call("head", len(rows)))
         data = self.device.read(layout.LOGITS, 4 * len(rows) * self._plan["logits_stride"])()
         return np.frombuffer(data, np.float32).reshape(len(rows), -1)[:, : self._vocab_size]
 
     def _layers(self, batch: Sequence[int], position: int) -> Call:
         end = position + len(batch)
-        self._tokens[: len(batch), layout.TOKEN_ID] = batch
-        self._tokens[: len(batch), layout.TOKEN_POSITION] = range(position, end)
+        self._state.tokens[: len(batch), layout.TOKEN_ID] = batch
+        self._state.tokens[: len(batch), layout.TOKEN_POSITION] = range(position, end)
         return self._call("layers", len(batch), end)
 
     def _call(self, stage: Stage, rows: int, context: int = 0) -> Call:
-        self._state[layout.ROW_COUNT[stage]] = rows
+        self._state.words[layout.ROW_COUNT[stage]] = rows
         for index, program in enumerate(self._plan["stages"][stage]):
             if rows <= program["max_rows"] and context <= program["max_context"]:
                 return Call(stage, index, rows)
@@ -145,11 +139,8 @@ class Engine:
     def _submit(self, *calls: Call) -> None:
         if self._closed:
             raise KilnError("The model is closed.")
-        self.device.submit(self._state, calls)
+        self.device.submit(self._state.words, calls)
 
     def _forget(self, keep: int) -> None:
         del self._cached[keep:]
         self._owner = self._ahead = None
-
-    def _records(self, at: int, count: int, words: int) -> NDArray[np.int32]:
-        return self._state[at : at + count * words].reshape(count, words)

@@ -6,19 +6,16 @@ second half scored.
 
 import math
 from collections.abc import Iterable, Iterator
-from itertools import takewhile
-from pathlib import Path
 from typing import NotRequired, TypedDict
 
 import numpy as np
-import tokenizers
 from numpy.typing import NDArray
 
 from kilnlm.artifact import TOKENIZER_FILE
+from kilnlm.corpus import cut_chunks
 from kilnlm.errors import KilnError
 from kilnlm.model import Model
 
-MAX_TEXT_BYTES = 16 * 2**20
 # The shortest chunk whose second half has a token to predict.
 MIN_CHUNK = 3
 
@@ -31,27 +28,10 @@ class Scores(TypedDict):
     top1_agreement: NotRequired[float]
 
 
-def read_text(path: Path) -> str:
-    if path.stat().st_size > MAX_TEXT_BYTES:
-        raise KilnError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB.")
-    try:
-        text = path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise KilnError(f"{path} is not UTF-8 text: {error}") from error
-    if "\0" in text:
-        raise KilnError(f"{path} is not UTF-8 text: it holds NUL bytes.")
-    return text.removesuffix("\n")
-
-
-def cut_chunks(model: Model, text: str, size: int) -> list[list[int]]:
-    """If the tokenizer uses a BOS, it replaces each chunk's first token."""
+def chunks_for(model: Model, text: str, size: int) -> list[list[int]]:
     if not MIN_CHUNK <= size <= model.context_length:
         raise KilnError(f"A chunk must be {MIN_CHUNK} to {model.context_length} tokens for this model, not {size}.")
-    encoding = tokenizers.Tokenizer.from_file(str(model.artifact.folder / TOKENIZER_FILE)).encode(text)
-    ids, bos = encoding.ids, len(list(takewhile(bool, encoding.special_tokens_mask)))
-    if len(ids) < size:
-        raise KilnError(f"The text has {len(ids)} tokens, fewer than one chunk of {size}.")
-    return [ids[:bos] + ids[start + bos : start + size] for start in range(0, len(ids) - size + 1, size)]
+    return cut_chunks((model.artifact.folder / TOKENIZER_FILE).read_bytes(), text, size)
 
 
 def check_comparable(model: Model, reference: Model, size: int) -> None:

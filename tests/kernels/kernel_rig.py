@@ -3,10 +3,12 @@
 import numpy as np
 
 from kilnlm import plan
+from kilnlm.state import HostState
 from kilnlm_compile.graph import Graph
 from kilnlm_compile.kernels.state import PAGE, state_layout
 
 CONTEXT = 2048
+EPS = 1e-5
 # Sequences have interleaved, shuffled pages.
 SEQUENCES = 2
 
@@ -14,12 +16,11 @@ SEQUENCES = 2
 class Rig:
     def __init__(self, operators, resources, bounds, key_run, tolerance):
         self.layout = state_layout(128, CONTEXT * SEQUENCES)
-        self.ops = operators(Graph(resources), bounds, self.layout)
+        self.ops = operators(Graph(resources), bounds, self.layout, "layers", EPS)
         self.rng = np.random.default_rng(0)
         self.key_run, self.quantized_tolerance = key_run, tolerance
-        self.state = np.zeros(self.layout["pages_at"] + self.layout["pages"], np.int32)
-        self.tokens = self.state[self.layout["tokens_at"] : self.layout["pages_at"]].reshape(-1, plan.TOKEN_WORDS)
-        self.outputs = self.state[self.layout["outputs_at"] : self.layout["tokens_at"]].reshape(-1, plan.OUTPUT_WORDS)
+        host = HostState(self.layout)
+        self.state, self.tokens, self.outputs = host.words, host.tokens, host.outputs
         self.contents, self.expected = {}, {}
 
     def normal(self, *shape):

@@ -3,12 +3,12 @@
 from functools import partial
 
 import numpy as np
+from kernel_rig import EPS
 
 from kilnlm import plan
-from kilnlm_compile.formats import F16, Q4, Q8, padded
+from kilnlm_compile.formats import F16, Q3, Q4, Q5, Q6, Q8, padded
 from kilnlm_compile.kernels.epilogues import Residual, RotateAndCache, Store, SwiGlu
 from kilnlm_compile.kernels.inputs import Rotations
-from kilnlm_compile.kernels.linear import Input
 from kilnlm_compile.kernels.sampler import Sample
 from kilnlm_compile.kernels.state import PAGE, Heads
 from kilnlm_compile.quantize import quantize
@@ -16,7 +16,7 @@ from kilnlm_compile.weights import Matrix, Piece
 
 EXACT = 2e-4
 HALF = 1e-3
-EPS = 1e-5
+HADAMARD = (-1.0) ** np.bitwise_count(np.arange(32)[:, None] & np.arange(32))
 
 
 class SplitMatrix(Matrix):
@@ -27,8 +27,17 @@ class SplitMatrix(Matrix):
         return [Piece(f"w.{at}", range(at, min(at + 64, self.rows))) for at in range(0, self.rows, 64)]
 
 
-def add_matrix(rig, format, rows, columns, split):
-    matrix = (SplitMatrix if split else Matrix)("w", rows, columns, format)
+def rotate(rows):
+    return (rows.reshape(-1, 32) @ HADAMARD).reshape(rows.shape)
+
+
+def add_gain(rig, vector):
+    rig.contents[vector.name] = gain = (1 + rig.normal(vector.length) / 4) / 4
+    return gain
+
+
+def add_matrix(rig, format, rows, columns, split, normed=False, rotated=False):
+    matrix = (SplitMatrix if split else Matrix)("w", rows, columns, format, normed, rotated)
     if split:
         rig.ops.max_buffer_bytes = 0
     source = rig.normal(rows, columns) / columns**0.5
@@ -41,20 +50,23 @@ def two_sequences(tokens, depth):
     return [(depth, tokens)] if tokens == 1 else [(depth, tokens - tokens // 3), (5, tokens // 3)]
 
 
-def product(rig, tokens, *, format, rows, columns, then, norm=False, stage="layers", split=False):
-    matrix, weights = add_matrix(rig, format, rows, columns, split)
+def product(rig, tokens, *, format, rows, columns, then, norm=False, rotated=False, stage="layers", split=False):
+    matrix, weights = add_matrix(rig, format, rows, columns, split, norm, rotated)
+    rig.ops.stage = stage
     placed = rig.place(two_sequences(tokens, 60))
     x = rig.normal(tokens + 3, columns) * 3
     x[0, :32] = 0
-    source, chosen = {"x": rig.buffer("x", x)}, x[:tokens]
+    source, chosen = rig.buffer("x", x), x[:tokens]
     if stage == "head":
         tokens = rig.state[plan.OUTPUT_COUNT] = min(tokens, len(rig.outputs))
         rig.outputs[:tokens, plan.OUTPUT_TOKEN] = picked = rig.rng.permutation(len(x))[:tokens]
         chosen = x[picked]
     if norm:
-        gain = 1 + rig.normal(columns) / 4
-        source["norm"] = rig.buffer("norm", gain)
-        chosen = chosen / np.sqrt((chosen**2).mean(1, keepdims=True) + EPS) * gain
+        chosen = chosen / np.sqrt((chosen**2).mean(1, keepdims=True) + EPS)
+    if matrix.gain:
+        chosen = chosen * add_gain(rig, matrix.gain)
+    if rotated:
+        chosen = rotate(chosen)
     result, tolerance = chosen @ weights.T, rig.quantized_tolerance if format.scaled else EXACT
 
     width = (
@@ -84,7 +96,7 @@ def product(rig, tokens, *, format, rows, columns, then, norm=False, stage="laye
                 slot[:, 0], slot[:, 1] = rotated[token, heads.queries : -heads.kv], result[token, -heads.kv :]
             rig.expect("cache", rig.stored_cache(cache), max(tolerance, HALF))
     rig.expect("out", out, tolerance)
-    rig.ops.linear(Input(columns, stage, EPS if norm else None), source, matrix, then, **buffers)
+    rig.ops.linear(source, matrix, then, **buffers)
     return tokens
 
 
@@ -108,8 +120,10 @@ def attention(rig, tokens, *, heads, depth):
     return tokens
 
 
-def embedding(rig, tokens, *, format, rows, columns, split=False):
-    matrix, weights = add_matrix(rig, format, rows, columns, split)
+def embedding(rig, tokens, *, format, rows, columns, split=False, rotated=False):
+    matrix, weights = add_matrix(rig, format, rows, columns, split, rotated=rotated)
+    if rotated:
+        weights = rotate(weights) * add_gain(rig, matrix.row_gain)
     rig.place([(0, tokens)])
     ids = rig.rng.integers(rows, size=tokens)
     ids[:2] = rows - 1, 0
@@ -183,22 +197,30 @@ def qkv(heads):
 
 
 PRODUCTS = {
-    "q4 qkv": partial(product, format=Q4, columns=96, **qkv(Heads(3, 1, 48))),
-    "q4 residual": partial(product, format=Q4, rows=96, columns=2208, then=Residual(96)),
-    "q4 swiglu split": partial(product, format=Q4, rows=128, columns=32, then=SwiGlu(64), norm=True, split=True),
-    "q8 head": partial(product, format=Q8, rows=77, columns=608, then=Store(128), norm=True, stage="head"),
+    "q5 qkv": partial(product, format=Q5, columns=96, rotated=True, **qkv(Heads(3, 1, 48))),
+    "q4 residual": partial(product, format=Q4, rows=96, columns=2208, then=Residual(96), rotated=True),
+    "q3 swiglu split": partial(
+        product, format=Q3, rotated=True, rows=128, columns=32, then=SwiGlu(64), norm=True, split=True
+    ),
+    "q8 plain": partial(product, format=Q8, rows=32, columns=64, then=Residual(32)),
+    "q6 head": partial(
+        product, format=Q6, rotated=True, rows=77, columns=608, then=Store(128), norm=True, stage="head"
+    ),
     "f16 residual": partial(product, format=F16, rows=32, columns=160, then=Residual(32)),
     "f16 qkv split": partial(product, format=F16, columns=64, split=True, **qkv(Heads(4, 2, 16))),
 }
 ATTENTIONS = {
     "groups of 3": partial(attention, heads=Heads(6, 2, 64), depth=700),
     "first token, heads of 96": partial(attention, heads=Heads(2, 2, 96), depth=0),
+    "32 heads in pairs": partial(attention, heads=Heads(32, 16, 16), depth=200),
     "group of 7, heads of 16": partial(attention, heads=Heads(7, 1, 16), depth=127),
     "heads of 256": partial(attention, heads=Heads(2, 1, 256), depth=33),
 }
 OTHERS = {
     "embed q4": partial(embedding, format=Q4, rows=77, columns=96),
-    "embed q8 split": partial(embedding, format=Q8, rows=131, columns=1056, split=True),
+    "embed q6 split": partial(embedding, format=Q6, rotated=True, rows=131, columns=1056, split=True),
+    "embed q3": partial(embedding, format=Q3, rows=17, columns=32),
+    "embed q8": partial(embedding, format=Q8, rows=17, columns=64, rotated=True),
     "embed f16": partial(embedding, format=F16, rows=17, columns=32),
     "rotations": partial(rotations, dim=80),
     "sample 1031": partial(sampling, size=1031),

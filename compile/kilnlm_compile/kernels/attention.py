@@ -43,6 +43,7 @@ class Merge:
     heads: Heads
     splits: int
     name = "merge"
+    threads = 64
 
     @property
     def grid(self) -> tuple[int, int]:

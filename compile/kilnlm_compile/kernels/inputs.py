@@ -7,9 +7,9 @@ from operator import add, mul
 from tvm import tirx
 
 from kilnlm import plan
-from kilnlm_compile.formats import GROUP, TILE, Format
+from kilnlm_compile.formats import CHUNKS, GROUP, TILE, Format
 from kilnlm_compile.kernels.builder import Builder
-from kilnlm_compile.kernels.linear import read_chunk, words_of_chunk
+from kilnlm_compile.kernels.linear import hadamard, read_chunk, words_of_chunk
 from kilnlm_compile.kernels.state import State
 from kilnlm_compile.kernels.vectors import (
     Expr,
@@ -37,6 +37,8 @@ class Embed:
     format: Format
     rows: int
     columns: int
+    rotated: bool
+    """Whether rows were stored for a rotated input. The transform is its own inverse, and `gain` does the rest."""
     name = "embed"
     grid = (1, 1)
 
@@ -44,16 +46,24 @@ class Embed:
         weights, out = k.buffer("weights", "uint32"), k.buffer("out", "float32x4")
         given = k.let(State(k).token(k.block, plan.TOKEN_ID))
         row = k.let(select(given < 0, k.buffer(plan.SAMPLED, "int32")[greatest(-1 - given, 0)], given) - k.first_row)
-        with k.when(tirx.all(row >= 0, row < self.rows)), k.spread(self.columns // 4) as index:
+        format, groups = self.format, self.columns // GROUP
+        with k.when(tirx.all(row >= 0, row < self.rows)), k.spread(groups) as group:
             tile, within = split_index(row, TILE)
-            group, chunk = split_index(index, GROUP // 4)
-            block = k.let((tile * (self.columns // GROUP) + group) * self.format.block_words)
-            words = [weights[block + word * TILE + within] for word in words_of_chunk(self.format, chunk)]
-            value = join(read_chunk(k, self.format, words, chunk))
-            if self.format.scaled:
-                scales = k.let(k.unpack_halves(weights[block + self.format.scales_at + within // 2]))
-                value *= select(within % 2 == 0, lane(scales, 0), lane(scales, 1))
-            out[k.block * (self.columns // 4) + index] = value
+            block = k.let((tile * groups + group) * format.block_words)
+            words = [k.let(weights[block + word * TILE + within]) for word in range(format.row_words)]
+            values = [
+                join(read_chunk(k, format, [words[at] for at in words_of_chunk(format, chunk)], chunk))
+                for chunk in range(CHUNKS)
+            ]
+            if format.scaled:
+                scales = k.let(k.unpack_halves(weights[block + format.scales_at + within // 2]))
+                scale = k.let(select(within % 2 == 0, lane(scales, 0), lane(scales, 1)))
+                values = [value * scale for value in values]
+            if self.rotated:
+                gain = k.buffer("gain", "float32x4")
+                values = [value * gain[group * CHUNKS + chunk] for chunk, value in enumerate(hadamard(k, values))]
+            for chunk, value in enumerate(values):
+                out[(k.block * groups + group) * CHUNKS + chunk] = value
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from kilnlm.plan import Stage
-from kilnlm_compile.formats import F16, GROUP, Q4, Format
+from kilnlm_compile.formats import F16, GROUP, Format
 from kilnlm_compile.kernels.builder import Builder
 from kilnlm_compile.kernels.epilogues import Epilogue
-from kilnlm_compile.kernels.vectors import Expr, bitcast, convert, join, lane, lanes_of, unsigned
+from kilnlm_compile.kernels.vectors import Expr, convert, join, lane, lanes_of, pick, splat, unsigned
 
 
 @dataclass(frozen=True)
@@ -20,15 +20,18 @@ class Input:
     stage: Stage = "layers"
     """In the `head` stage, row `i` is the token that output `i` names."""
     norm_eps: float | None = None
-    """If set, rows are RMS-normalised and multiplied by the `norm` buffer."""
+    """If set, rows are RMS-normalised."""
+    rotated: bool = False
+    """Whether each group of 32 goes through a Hadamard transform, last of all."""
 
     @property
     def groups(self) -> int:
         return self.columns // GROUP
 
     @property
-    def is_plain(self) -> bool:
-        return self.stage == "layers" and self.norm_eps is None
+    def has_gain(self) -> bool:
+        """Whether rows are multiplied by the `gain` buffer, which holds a norm's weights and a rotation's scales."""
+        return self.norm_eps is not None or self.rotated
 
     def norm_factor(self, squares: Expr) -> Expr:
         return 1.0 / tirx.sqrt(squares * (1 / self.columns) + self.norm_eps)
@@ -44,22 +47,42 @@ class Linear:
     epilogue: Epilogue
 
 
+def hadamard(k: Builder, vectors: Sequence[Expr]) -> list[Expr]:
+    """Sylvester's transform, unscaled, of the vectors laid end to end."""
+    vectors = [k.let(vector) for vector in vectors]
+    lanes = range(lanes_of(vectors[0]))
+    for stride in (1 << bit for bit in range(len(lanes).bit_length() - 1)):
+        signs = join([splat(-1.0 if at & stride else 1.0, 1) for at in lanes])
+        vectors = [k.let(vector * signs + pick(vector, (at ^ stride for at in lanes))) for vector in vectors]
+    for stride in (1 << bit for bit in range(len(vectors).bit_length() - 1)):
+        pairs = ((at, vector, vectors[at ^ stride]) for at, vector in enumerate(vectors))
+        vectors = [k.let(other - vector if at & stride else vector + other) for at, vector, other in pairs]
+    return vectors
+
+
 def words_of_chunk(format: Format, chunk: Expr) -> list[Expr]:
     """Which of a row's words in a block hold columns `4 * chunk` to `4 * chunk + 3`."""
     if format == F16:
         return [2 * chunk, 2 * chunk + 1]
-    return [chunk % format.row_words]
+    return [plane.low_bit + chunk % plane.width for plane in format.planes]
+
+
+def chunk_codes(format: Format, words: Sequence[Expr], chunk: Expr) -> Expr:
+    """The stored codes of those columns, one in each byte, from one row's words or from vectors of several rows'."""
+    codes = None
+    for (width, low_bit), word in zip(format.planes, words, strict=True):
+        shift = convert("uint32", splat(chunk // width * width, 1))
+        bits = word if width == 8 else (word >> shift & unsigned(0x01010101 * (2**width - 1)))
+        codes = bits if codes is None else codes | bits << unsigned(low_bit)
+    return codes
 
 
 def read_chunk(k: Builder, format: Format, words: Sequence[Expr], chunk: Expr) -> list[Expr]:
-    """Those four columns, unscaled, from the words of one row or from vectors of several rows' words."""
+    """The same four columns as floats, unscaled."""
     if format == F16:
         return [column for word in words for column in _halves(k, k.let(word))]
-    if format == Q4:
-        codes = k.let(words[0] >> convert("uint32", k.let(chunk // 4 * 4)))
-        return [convert("float32", (codes >> unsigned(8 * byte)) & unsigned(15)) - 8.0 for byte in range(4)]
-    codes = k.let(bitcast("int32", words[0]))
-    return [convert("float32", (codes << (24 - 8 * byte)) >> 24) for byte in range(4)]
+    codes = k.let(chunk_codes(format, words, chunk))
+    return [convert("float32", codes >> unsigned(8 * byte) & unsigned(255)) - float(format.zero) for byte in range(4)]
 
 
 def _halves(k: Builder, words: Expr) -> list[Expr]:

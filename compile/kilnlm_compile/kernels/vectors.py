@@ -85,9 +85,9 @@ def ceil_div(value: Expr, divisor: int) -> Expr:
     return (value + (divisor - 1)) // divisor
 
 
-def split_index(index: Expr, divisor: int) -> tuple[Expr, Expr]:
+def split_index(index: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     """`divmod` for an index known not to be negative, which spares the sign fix-up."""
-    if divisor & (divisor - 1) == 0:
+    if isinstance(divisor, int) and divisor & (divisor - 1) == 0:
         return index // divisor, index % divisor
     return tirx.truncdiv(index, divisor), tirx.truncmod(index, divisor)
 

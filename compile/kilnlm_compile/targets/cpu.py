@@ -7,9 +7,9 @@ import tvm
 from tvm import tirx
 
 from kilnlm import plan
-from kilnlm_compile.decoder import lower_decoder
+from kilnlm_compile.decoder import STAGES, lower_decoder
 from kilnlm_compile.formats import Format
-from kilnlm_compile.graph import Kernel, Tensor
+from kilnlm_compile.graph import Kernel, Resources, Tensor
 from kilnlm_compile.kernels.builder import Template
 from kilnlm_compile.kernels.cpu.attention import Attention
 from kilnlm_compile.kernels.cpu.builder import CpuBuilder
@@ -17,7 +17,7 @@ from kilnlm_compile.kernels.cpu.isa import ISAS, Isa
 from kilnlm_compile.kernels.cpu.matmul import MatMul, Prepare, prepared_words
 from kilnlm_compile.kernels.cpu.pool import pool_functions
 from kilnlm_compile.kernels.linear import Input, Linear
-from kilnlm_compile.kernels.state import MAX_OUTPUTS, Heads
+from kilnlm_compile.kernels.state import MAX_OUTPUTS, PAGE, Heads
 from kilnlm_compile.operators import Bounds, Operators
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.targets.linker import Platform, choose_platforms, link
@@ -61,7 +61,22 @@ def build(
         "head": [Bounds(1, context), Bounds(MAX_OUTPUTS, context)],
         "sample": [Bounds(MAX_OUTPUTS, context)],
     }
-    result, resources = lower_decoder(spec, weights, context, CpuOperators, programs)
+    return _link(*lower_decoder(spec, weights, context, CpuOperators, programs), chosen)
+
+
+def build_lockstep(spec: Spec, weights: Weights, sequences: int, length: int) -> tuple[plan.Plan, dict[str, bytes]]:
+    """A plan for this machine, whose steps take one token from each of several sequences."""
+
+    class Lockstep(CpuOperators):
+        def attention(self, heads: Heads) -> tuple[Template, int]:
+            return Attention(heads), 1
+
+    programs = {stage: [Bounds(sequences, length)] for stage in STAGES}
+    cache_tokens = sequences * -(-length // PAGE) * PAGE
+    return _link(*lower_decoder(spec, weights, cache_tokens, Lockstep, programs), choose_platforms(None))
+
+
+def _link(result: plan.Plan, resources: Resources, chosen: Sequence[Platform]) -> tuple[plan.Plan, dict[str, bytes]]:
     kernels = {name: kernel for kernel, name in resources.kernels.items()}
     result["libraries"], files = [], {}
     for platform, isa in ((each, isa) for each in chosen for isa in ISAS if isa.architecture == each.architecture):

@@ -1,7 +1,6 @@
 """The `webgpu` target: WGSL within the default limits, with no optional feature."""
 
 import re
-from dataclasses import replace
 from functools import partial
 
 import tvm
@@ -10,12 +9,12 @@ from tvm import tirx
 from kilnlm import plan
 from kilnlm.errors import KilnError
 from kilnlm_compile.decoder import heads_of, lower_decoder
-from kilnlm_compile.formats import TILE, Format
+from kilnlm_compile.formats import Format
 from kilnlm_compile.graph import Kernel, Tensor
 from kilnlm_compile.kernels.builder import Template
 from kilnlm_compile.kernels.gpu.attention import DecodeAttention, PrefillAttention
 from kilnlm_compile.kernels.gpu.builder import THREADS, GpuBuilder
-from kilnlm_compile.kernels.gpu.matmul import MatMul, Normalize
+from kilnlm_compile.kernels.gpu.matmul import MatMul, Transform
 from kilnlm_compile.kernels.gpu.matvec import MatVec
 from kilnlm_compile.kernels.linear import Input, Linear
 from kilnlm_compile.kernels.state import MAX_OUTPUTS, PAGE, Heads
@@ -25,22 +24,23 @@ from kilnlm_compile.weights import Weights
 
 MAX_BINDING_BYTES = 128 * 2**20
 MAX_WORKGROUP_BYTES = 16 * 2**10
-# Up to this many tokens, reading the weights again for each beats a mostly empty tile.
-FEW_TOKENS = 4
-SOME_TOKENS = 64
+# Up to this many tokens, unpacking the weights again for each beats tiles that are too few to fill a GPU.
+FEW_TOKENS = 32
+SOME_TOKENS = 128
+SPLITS = 32
 # Up to this context, one workgroup a head beats splitting it and paying for another launch.
 SHORT_CONTEXT = 512
 # Windows resets a GPU that one submit keeps busy for two seconds. This is half a second of a weak one's time.
 SUBMIT_MULTIPLIES = 25 * 10**9
 
 MATVECS = {
-    "narrow": partial(MatVec, threads=64, tiles=1, span=2),
-    "wide": partial(MatVec, threads=256, tiles=2, span=4, unroll=2),
-    "one": partial(MatVec, threads=128, tiles=1, span=1),
+    (wide, tall): partial(MatVec, threads=256 if wide else 128, tiles=2 if tall else 1)
+    for wide in (False, True)
+    for tall in (False, True)
 }
 MATMULS = {
     "small": partial(MatMul, rows=32, tokens=16, thread_rows=4, thread_tokens=2),
-    "large": partial(MatMul, rows=128, tokens=64, thread_rows=8, thread_tokens=8, depth=16),
+    "large": partial(MatMul, rows=64, tokens=64, thread_rows=4, thread_tokens=8),
 }
 
 
@@ -51,11 +51,11 @@ class WebGpuOperators(Operators):
         return Kernel(template, bindings, first_row)
 
     def prepare(self, input: Input, source: dict[str, Tensor], format: Format) -> tuple[Input, dict[str, Tensor]]:
-        if self.bounds.rows <= FEW_TOKENS or input.norm_eps is None:
+        if self.bounds.rows <= FEW_TOKENS or not input.has_gain:
             return input, source
-        normalized = self.rows_of(input.columns)
-        self.launch(Normalize(input), **source, out=normalized)
-        return replace(input, norm_eps=None), {"x": normalized}
+        transformed = self.rows_of(input.columns)
+        self.launch(Transform(input), **source, out=transformed)
+        return Input(input.columns, input.stage), {"x": transformed}
 
     def product(self, op: Linear) -> Template:
         return choose_product(op, self.bounds.rows)
@@ -64,17 +64,18 @@ class WebGpuOperators(Operators):
         if self.bounds.rows > FEW_TOKENS:
             return PrefillAttention(heads), 1
         if self.bounds.context <= SHORT_CONTEXT:
-            return DecodeAttention(heads, threads=128), 1
-        return DecodeAttention(heads, threads=128, splits=16), 16
+            return DecodeAttention(heads, threads=256), 1
+        # With heads enough to fill a GPU, a workgroup takes a whole group and reads each key once.
+        if heads.queries >= 32 and 1 < heads.group <= 4:
+            return DecodeAttention(heads, threads=128, together=heads.group, splits=SPLITS), SPLITS
+        return DecodeAttention(heads, threads=256, splits=SPLITS), SPLITS
 
 
 def choose_product(op: Linear, tokens: int) -> Template:
-    if tokens <= FEW_TOKENS:
-        tiles = op.rows // TILE
-        return MatVec(op, threads=64 if tiles > 2048 else 128, tiles=1, span=2)
-    if tokens <= SOME_TOKENS:
-        return MatMul(op, rows=32, tokens=16, thread_rows=4, thread_tokens=2)
-    return MatMul(op, rows=64, tokens=64, thread_rows=8, thread_tokens=4)
+    if tokens > FEW_TOKENS:
+        return MATMULS["small" if tokens <= SOME_TOKENS else "large"](op)
+    # Threads lie along the columns, four to a group. Two tiles share the input's loads, if there are rows to spare.
+    return MATVECS[op.input.columns > 1024, op.rows > 4096](op)
 
 
 def build(spec: Spec, weights: Weights, context: int) -> plan.Plan:
@@ -87,8 +88,8 @@ def build(spec: Spec, weights: Weights, context: int) -> plan.Plan:
     # A launch cannot be split across submits, so wide models take smaller batches.
     batch = 512 if spec.hidden_size <= 2048 else 256
     programs: dict[plan.Stage, list[Bounds]] = {
-        "layers": [Bounds(FEW_TOKENS, SHORT_CONTEXT), *(Bounds(n, context) for n in (FEW_TOKENS, SOME_TOKENS, batch))],
-        "head": [Bounds(FEW_TOKENS, context), Bounds(MAX_OUTPUTS, context)],
+        "layers": [Bounds(1, SHORT_CONTEXT), *(Bounds(n, context) for n in (1, FEW_TOKENS, SOME_TOKENS, batch))],
+        "head": [Bounds(MAX_OUTPUTS, context)],
         "sample": [Bounds(MAX_OUTPUTS, context)],
     }
     result, resources = lower_decoder(spec, weights, context, WebGpuOperators, programs)

@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 from kilnlm import plan
 from kilnlm.devices.base import Call
 from kilnlm.devices.webgpu import WebGpuDevice, find_adapter
+from kilnlm.state import HostState
 
 F16_FEATURE = "shader-f16"
 # A timed submit is long enough to hide the cost of submitting and waiting.
 TARGET_SECONDS = 0.01
 MAX_LAUNCHES = 1000
+WARM_UP_SECONDS = 1
 
 
 class Case(TypedDict):
@@ -81,6 +83,11 @@ def _time_cases(device: WebGpuDevice, suite: Suite, cases: list[Case], repeats: 
         if rough < TARGET_SECONDS:
             rough = _seconds_each(device, state, calls[:20])
         calls = calls[: max(1, round(TARGET_SECONDS / rough))]
+        if first == copies:
+            # An idle GPU takes a moment to raise its clocks.
+            deadline = time.perf_counter() + WARM_UP_SECONDS
+            while time.perf_counter() < deadline:
+                _seconds_each(device, state, calls)
         seconds = statistics.median(_seconds_each(device, state, calls) for _ in range(repeats))
         yield {
             "work": case["work"],
@@ -99,10 +106,7 @@ def _seconds_each(device: WebGpuDevice, state: NDArray[np.int32], calls: list[Ca
 
 
 def _state(layout: plan.StateLayout, case: Case) -> NDArray[np.int32]:
-    state = np.zeros(layout["pages_at"] + layout["pages"], np.int32)
-    state[[plan.TOKEN_COUNT, plan.OUTPUT_COUNT]] = case["rows"]
-    tokens = state[layout["tokens_at"] : layout["pages_at"]].reshape(-1, plan.TOKEN_WORDS)
-    tokens[:, plan.TOKEN_POSITION] = case["depth"] + np.arange(len(tokens))
-    tokens[:, plan.TOKEN_PAGE_TABLE] = layout["pages_at"]
-    state[layout["pages_at"] :] = range(layout["pages"])
-    return state
+    state = HostState(layout)
+    state.words[[plan.TOKEN_COUNT, plan.OUTPUT_COUNT]] = case["rows"]
+    state.tokens[:, plan.TOKEN_POSITION] = case["depth"] + np.arange(len(state.tokens))
+    return state.words

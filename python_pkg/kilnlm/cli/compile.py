@@ -18,7 +18,7 @@ def add_parser(subparsers: Subparsers) -> None:
     parser.add_argument(
         "--target", dest="targets", metavar="A,B", type=comma_list, help="where it will run (default: webgpu,cpu)"
     )
-    parser.add_argument("--quant", metavar="FORMAT", help="the weight format: q4, q8 or f16 (default: q4)")
+    parser.add_argument("--quant", metavar="FORMAT", help="the weight format: q3, q4, q8 or f16 (default: q4)")
     parser.add_argument(
         "--context", metavar="N", type=int, help="the most tokens in a conversation (default: the model's, up to 4096)"
     )
@@ -29,6 +29,12 @@ def add_parser(subparsers: Subparsers) -> None:
         type=comma_list,
         help="linux, macos or windows with -x86_64 or -arm64, or all (default: this machine's)",
     )
+    parser.add_argument(
+        "--calibrate",
+        action=argparse.BooleanOptionalAction,
+        help="round the weights to suit a sample of text (default: for q3 and q4, up to 500 million parameters)",
+    )
+    parser.add_argument("--calibration-text", metavar="FILE", type=Path, help="use this text, not the model's own")
     parser.set_defaults(handler=execute)
 
 

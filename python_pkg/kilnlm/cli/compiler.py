@@ -5,7 +5,16 @@ from pathlib import Path
 
 from kilnlm.errors import KilnError
 
-COMPILE_EXTRA_MODULES = ("tvm", "huggingface_hub", "ml_dtypes", "platformdirs", "safetensors", "tqdm", "ziglang")
+COMPILE_EXTRA_MODULES = (
+    "tvm",
+    "huggingface_hub",
+    "ml_dtypes",
+    "platformdirs",
+    "safetensors",
+    "threadpoolctl",
+    "tqdm",
+    "ziglang",
+)
 
 
 def require_compiler(reason: str = "") -> None:

@@ -34,13 +34,14 @@ def add_parser(subparsers: shared.Subparsers) -> None:
 
 def execute(arguments: argparse.Namespace) -> None:
     from kilnlm import evaluation, load
+    from kilnlm.corpus import read_text
 
     if arguments.chunks is not None and arguments.chunks < 1:
         raise KilnError("--chunks must be at least 1.")
-    text = evaluation.read_text(arguments.text)
+    text = read_text(arguments.text)
     with ExitStack() as models:
         model, reference = models.enter_context(shared.load_model(arguments)), None
-        chunks = evaluation.cut_chunks(model, text, arguments.chunk_size)[: arguments.chunks]
+        chunks = evaluation.chunks_for(model, text, arguments.chunk_size)[: arguments.chunks]
         if arguments.reference:
             folder = artifact_for(arguments.reference, quant="f16")
             reference = models.enter_context(load(folder, arguments.device, arguments.threads))

@@ -62,7 +62,10 @@ def _table(summary: dict[str, Any]) -> str:
         ("context", f"{summary['context_length']} tokens"),
         ("stop tokens", ", ".join(map(str, summary["stop_token_ids"])) or "none"),
         ("sampling", ", ".join(f"{name} {value}" for name, value in summary["sampling"].items())),
-        ("weights", f"{summary['quant']}, {megabytes(summary['weight_bytes'])}"),
+        (
+            "weights",
+            f"{summary['quant']}{', calibrated' * summary['calibrated']}, {megabytes(summary['weight_bytes'])}",
+        ),
         ("on disk", megabytes(summary["bytes"])),
     ]
     for name, target in summary["targets"].items():

@@ -1,5 +1,6 @@
 """Replays a plan through `wgpu`. Pipelines and bind groups are all made at load."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -16,7 +17,8 @@ from kilnlm.plan import STATE, Buffer, Kernel, Launch, Plan
 # A read stays valid while two more are queued.
 STAGING_BUFFERS = 3
 
-_unfinished_mappings: list[Any] = []
+# A promise owns a native callback, which has to outlive a read that is dropped or interrupted.
+_recent_mappings = deque[Any](maxlen=64)
 
 
 @cache
@@ -86,7 +88,7 @@ class WebGpuDevice:
         source = self._buffers[buffer]
         ring = self._staging.setdefault(buffer, [])
         staging = ring.pop(0) if len(ring) == STAGING_BUFFERS else None
-        # An interrupted read leaves its buffer mapped, and wgpu aborts the process if such a one is used again.
+        # An unfinished read leaves its buffer mapped, and wgpu aborts the process if such a one is used again.
         if staging is None or staging.map_state != "unmapped":
             staging = self._device.create_buffer(size=source.size, usage="MAP_READ|COPY_DST")
         ring.append(staging)
@@ -94,12 +96,11 @@ class WebGpuDevice:
         encoder.copy_buffer_to_buffer(source, 0, staging, 0, size)
         self._device.queue.submit([encoder.finish()])
 
+        # Asked for now, because wgpu waits for all the work that has been submitted by the time it starts waiting.
+        _recent_mappings.append(mapping := staging.map_async("READ_NOSYNC", 0, size))
+
         def wait() -> bytes:
-            mapping = staging.map_async("READ_NOSYNC", 0, size)
-            # The promise owns a native callback, which has to outlive an interrupted wait.
-            _unfinished_mappings.append(mapping)
             mapping.sync_wait()
-            _unfinished_mappings.remove(mapping)
             try:
                 return bytes(staging.read_mapped(0, size, copy=False))
             finally:
@@ -108,6 +109,7 @@ class WebGpuDevice:
         return wait
 
     def close(self) -> None:
+        self.read(STATE, 4)()
         for buffer in [*self._buffers.values(), *(staging for ring in self._staging.values() for staging in ring)]:
             buffer.destroy()
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from kilnlm_compile.formats import Q4, Format
+from kilnlm_compile.formats import Q8, Format
 from kilnlm_compile.kernels.builder import Builder
 from kilnlm_compile.kernels.vectors import Expr, bitcast, convert, lanes_of, pick, splat, total
 
@@ -24,8 +24,11 @@ class Isa:
     features: tuple[str, ...]
     """NumPy's names for them, which the runtime checks before it loads the code."""
     dot: Dot
-    q8_offset: int = 0
-    """What to add to 8-bit codes for `dot`, which may want its weights unsigned."""
+    unsigned_bytes: bool = False
+    """Whether `dot` takes 8-bit codes as they are stored. Otherwise it wants them signed."""
+
+    def signs(self, format: Format) -> bool:
+        return format == Q8 and not self.unsigned_bytes
 
 
 def _intrinsic(dtype: str, name: str, *operands: Expr) -> Expr:
@@ -43,6 +46,12 @@ def _accumulating(name: str) -> Dot:
     return dot
 
 
+def _sum_runs(terms: Sequence[Expr], largest_weight: int) -> list[Expr]:
+    """Add as many terms at a time as cannot overflow 16 bits."""
+    run = (2**15 - 1) // (127 * largest_weight)
+    return [total(terms[first : first + run]) for first in range(0, len(terms), run)]
+
+
 def _avx2_dot(k: Builder, format: Format, weights: Sequence[Expr], inputs: Sequence[Expr], start: Expr) -> Expr:
     def pairs(w: Expr, x: Expr) -> Expr:
         return _intrinsic("int16x16", "x86.avx2.pmadd.ub.sw", w, x)
@@ -54,9 +63,8 @@ def _avx2_dot(k: Builder, format: Format, weights: Sequence[Expr], inputs: Seque
         return _intrinsic("int8x32", "x86.avx2.psign.b", a, by)
 
     operands = [(bitcast("int8", w), bitcast("int8", x)) for w, x in zip(weights, inputs, strict=True)]
-    if format == Q4:
-        # A whole group fits 16 bits: 16 * 15 * 127 < 2 ** 15.
-        return start + widen(total(pairs(w, x) for w, x in operands))
+    if format != Q8:
+        return start + total(map(widen, _sum_runs([pairs(w, x) for w, x in operands], 2 * (2**format.bits - 1))))
     # Offset bytes would saturate, so the weights hand their signs to the inputs.
     return start + total(widen(pairs(signed(w, w), signed(x, w))) for w, x in operands)
 
@@ -66,14 +74,12 @@ def _widening_dot(k: Builder, format: Format, weights: Sequence[Expr], inputs: S
         convert("int16", bitcast("int8", w)) * convert("int16", bitcast("int8", x))
         for w, x in zip(weights, inputs, strict=True)
     ]
-    # As many products as cannot overflow are added in 16 bits.
-    run = len(products) if format == Q4 else 2
 
     def add_neighbours(value: Expr) -> Expr:
         value = k.let(value)
         return total(pick(value, range(first, lanes_of(value), 2)) for first in (0, 1))
 
-    runs = (convert("int32", total(products[first : first + run])) for first in range(0, len(products), run))
+    runs = (convert("int32", run) for run in _sum_runs(products, min(2**format.bits - 1, 128)))
     return start + add_neighbours(total(map(add_neighbours, runs)))
 
 
@@ -88,7 +94,7 @@ AVX512_VNNI = Isa(
     attributes=(*_AVX2[0], *(f"+{name}" for name in _AVX512)),
     features=(*_AVX2[1], *(name.upper() for name in _AVX512)),
     dot=_accumulating("x86.avx512.vpdpbusd.512"),
-    q8_offset=128,
+    unsigned_bytes=True,
 )
 AVX2 = Isa("avx2", "x86_64", 8, 16, *_AVX2, _avx2_dot)
 NEON_DOT = Isa(

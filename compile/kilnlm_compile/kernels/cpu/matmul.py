@@ -4,18 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import add
 
-from tvm import tirx
-
-from kilnlm_compile.formats import F16, GROUP, Q4, TILE, Format
+from kilnlm_compile.formats import CHUNKS, F16, GROUP, TILE, Format
 from kilnlm_compile.kernels.builder import Cell
 from kilnlm_compile.kernels.cpu.builder import CACHE_LINE, CpuBuilder, Memory
-from kilnlm_compile.kernels.linear import Input, Linear
+from kilnlm_compile.kernels.linear import Input, Linear, chunk_codes, hadamard, words_of_chunk
 from kilnlm_compile.kernels.state import State
-from kilnlm_compile.kernels.vectors import Expr, bitcast, convert, greatest, least, pick, splat, split_index
+from kilnlm_compile.kernels.vectors import Expr, bitcast, convert, greatest, least, pick, splat, split_index, unsigned
 
 # Tokens that share one unpacking of the weights.
 TOKEN_BLOCK = 32
-CHUNKS = GROUP // 4
 SCALE_AT, OFFSET_AT = CHUNKS, CHUNKS + 1
 # Far enough ahead to cover the latency of memory, and to cross the page boundaries where hardware prefetch stops.
 PREFETCH_WORDS = 512
@@ -32,7 +29,7 @@ def prepared_words(input: Input, format: Format, tokens: int) -> int:
 
 @dataclass(frozen=True)
 class Prepare:
-    """Gathers, normalises and quantizes rows into `[token block][group][token]` records, in the order they are read."""
+    """Gathers, transforms and quantizes rows into `[token block][group][token]` records, in the order they are read."""
 
     input: Input
     format: Format
@@ -54,9 +51,9 @@ class Prepare:
         block, token = split_index(k.block, TOKEN_BLOCK)
         with k.loop(input.groups) as group:
             value = x.load(x_at + group * GROUP, GROUP)
-            if input.norm_eps is not None:
-                value *= k.memory("norm", "float32").load(group * GROUP, GROUP)
-            value = k.let(value)
+            if input.has_gain:
+                value *= k.memory("gain", "float32").load(group * GROUP, GROUP)
+            (value,) = hadamard(k, [value]) if input.rotated else [k.let(value)]
             at = k.let(((block * input.groups + group) * width + token) * record_words(self.format))
             if self.format == F16:
                 out.store(at, bitcast("int32", value * factor))
@@ -64,7 +61,7 @@ class Prepare:
             # Floats of one sign order as their bits do, and an integer maximum has no NaN to look out for.
             largest = bitcast("float32", k.across_lanes(greatest, bitcast("int32", value) & 0x7FFFFFFF))
             codes = k.let(k.round(value * (127.0 / greatest(largest, 1e-30))))
-            offset = 8 if self.format == Q4 else k.isa.q8_offset
+            offset = 0 if k.isa.signs(self.format) else self.format.zero
             out.store(at, bitcast("int32", convert("int8", codes)))
             out[at + SCALE_AT] = bitcast("int32", largest * (factor / 127.0))
             out[at + OFFSET_AT] = k.across_lanes(add, codes) * -offset
@@ -97,7 +94,7 @@ class MatMul:
         (self._emit_single if self.single else self._emit_block)(k)
 
     def _emit_single(self, k: CpuBuilder) -> None:
-        op, weights, starts = self.op, k.memory("weights", "int32"), range(0, TILE, k.lanes)
+        op, weights, starts = self.op, k.memory("weights", "uint32"), range(0, TILE, k.lanes)
         sums = [k.zeros(k.lanes) for _ in starts]
         with k.loop(op.input.groups) as group:
             block = k.let((k.group * op.input.groups + group) * op.format.block_words)
@@ -111,7 +108,7 @@ class MatMul:
 
     def _emit_block(self, k: CpuBuilder) -> None:
         op, lanes, strip = self.op, k.lanes, self.strip
-        weights, sums = k.memory("weights", "int32"), k.scratch(TOKEN_BLOCK * strip)
+        weights, sums = k.memory("weights", "uint32"), k.scratch(TOKEN_BLOCK * strip)
         rows = k.let(State(k).rows(op.input.stage))
         width, count = k.let(least(rows, TOKEN_BLOCK)), k.let(least(rows - k.block * TOKEN_BLOCK, TOKEN_BLOCK))
         tile_words = op.input.groups * op.format.block_words
@@ -152,7 +149,7 @@ class MatMul:
 
     def _unpack(self, k: CpuBuilder, block: Expr, start: Expr, part: int) -> list[Expr]:
         """Eight vectors of the rows from `start`, followed by their scales if the format has them."""
-        format, weights, lanes = self.op.format, k.memory("weights", "int32"), k.lanes
+        format, weights, lanes = self.op.format, k.memory("weights", "uint32"), k.lanes
 
         def word(index: int) -> Expr:
             return k.let(weights.load(block + index * TILE + start, lanes))
@@ -161,12 +158,11 @@ class MatMul:
             pairs = [k.let(k.unpack_halves(word(index))) for index in range(part // 2, (part + CHUNKS) // 2)]
             return [k.let(pick(pair, range(half, 2 * lanes, 2))) for pair in pairs for half in (0, 1)]
         words = [word(index) for index in range(format.row_words)]
-        if format == Q4:
-            words = [(packed >> shift) & 0x0F0F0F0F for shift in (0, 4) for packed in words]
-        elif k.isa.q8_offset:
-            words = [packed ^ tirx.const(0x80808080 - 2**32, "int32") for packed in words]
+        codes = [chunk_codes(format, [words[at] for at in words_of_chunk(format, n)], n) for n in range(CHUNKS)]
+        if k.isa.signs(format):
+            codes = [packed ^ unsigned(0x80808080) for packed in codes]
         scales = k.unpack_halves(weights.load(block + format.scales_at + start // 2, lanes // 2))
-        return [k.let(value) for value in (*words, scales)]
+        return [k.let(value) for value in (*codes, scales)]
 
     def _accumulate(self, k: CpuBuilder, cell: Cell, unpacked: Sequence[Expr], record: Expr, part: int) -> None:
         x = k.memory("x", "int32")

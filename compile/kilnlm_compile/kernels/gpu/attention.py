@@ -131,7 +131,7 @@ class PrefillAttention:
     """
 
     heads: Heads
-    tokens: int = 32
+    tokens: int = 16
     name = "block_attention"
 
     KEYS = 64

@@ -5,32 +5,38 @@ from operator import add
 
 from tvm import tirx
 
-from kilnlm_compile.formats import GROUP
+from kilnlm_compile.formats import CHUNKS, GROUP
 from kilnlm_compile.kernels.gpu.blocks import QUADS, Blocks
 from kilnlm_compile.kernels.gpu.builder import GpuBuilder
-from kilnlm_compile.kernels.linear import Input, Linear, read_chunk
+from kilnlm_compile.kernels.linear import Input, Linear, hadamard, read_chunk
 from kilnlm_compile.kernels.state import State
 from kilnlm_compile.kernels.vectors import Expr, lane, least, split_index
 
 
 @dataclass(frozen=True)
-class Normalize:
-    """Gathers and normalises the rows of an `Input`, once, where a tiled product would do it for every tile."""
+class Transform:
+    """Gathers and transforms the rows of an `Input`, once, where a tiled product would do it for every tile."""
 
     input: Input
-    name = "normalize"
+    name = "transform"
     grid = (1, 1)
+    threads = 64
 
     def emit(self, k: GpuBuilder) -> None:
-        x, norm, out = (k.buffer(name, "float32x4") for name in ("x", "norm", "out"))
-        vectors = self.input.columns // 4
-        x_at, squares = k.let(State(k).source(self.input.stage, k.block) * vectors), k.zeros(4)
-        with k.spread(vectors) as index:
-            value = k.let(x[x_at + index])
-            squares.value += value * value
-        factor = k.let(self.input.norm_factor(k.reduce((add, squares.value))[0]))
-        with k.spread(vectors) as index:
-            out[k.block * vectors + index] = x[x_at + index] * factor * norm[index]
+        x, gain, out = (k.buffer(name, "float32x4") for name in ("x", "gain", "out"))
+        input, vectors = self.input, self.input.columns // 4
+        x_at, factor = k.let(State(k).source(input.stage, k.block) * vectors), 1.0
+        if input.norm_eps is not None:
+            squares = k.zeros(4)
+            with k.spread(vectors) as index:
+                value = k.let(x[x_at + index])
+                squares.value += value * value
+            factor = k.let(input.norm_factor(k.reduce((add, squares.value))[0]))
+        with k.spread(input.groups) as group:
+            indices = [k.let(group * CHUNKS + chunk) for chunk in range(CHUNKS)]
+            values = [x[x_at + index] * factor * gain[index] for index in indices]
+            for index, value in zip(indices, hadamard(k, values) if input.rotated else values, strict=True):
+                out[k.block * vectors + index] = value
 
 
 @dataclass(frozen=True)
@@ -129,7 +135,7 @@ class _Staging:
         k, format, quads = self._k, self._tile.op.format, self._tile.rows // 4
         for (chunk, quad), cells in zip(self._weight_items, self._words, strict=True):
             words = [cell.value for cell in cells]
-            columns = read_chunk(k, format, words, self._chunk(step, chunk))
+            columns = read_chunk(k, format, words[:-1] if format.scaled else words, self._chunk(step, chunk))
             if format.scaled:
                 scales = self._blocks.scales(words[-1], quad % QUADS)
                 columns = [column * scales for column in columns]

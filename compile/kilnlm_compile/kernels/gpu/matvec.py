@@ -1,12 +1,12 @@
-"""The matrix-vector product of decoding, with its norm and its epilogue in the same launch."""
+"""The matrix-vector product of decoding, with its input's transform and its epilogue in the same launch."""
 
 from dataclasses import dataclass
 from operator import add
 
-from kilnlm_compile.formats import F16, GROUP, Q4, TILE
+from kilnlm_compile.formats import CHUNKS, F16, TILE
 from kilnlm_compile.kernels.gpu.blocks import QUADS, Blocks
 from kilnlm_compile.kernels.gpu.builder import GpuBuilder
-from kilnlm_compile.kernels.linear import Linear, read_chunk
+from kilnlm_compile.kernels.linear import Linear, chunk_codes, hadamard, read_chunk, words_of_chunk
 from kilnlm_compile.kernels.state import State
 from kilnlm_compile.kernels.vectors import Expr, bitcast, lane, least, select, split_index, total, unsigned
 
@@ -21,15 +21,13 @@ FAN_IN = 8
 class MatVec:
     """A workgroup takes `tiles` tiles of 16 rows. Its threads are quads of rows by lanes along the columns.
 
-    Neighbouring threads read neighbouring 16 bytes, and each activation that a thread loads serves `4 * tiles` rows.
+    A thread takes a whole group at a time, which lets it rotate the input in its own registers. That work and the
+    input's loads are shared by its `4 * tiles` rows.
     """
 
     op: Linear
     threads: int
     tiles: int
-    span: int
-    """Threads of one quad that share a block: 1, 2 or 4."""
-    unroll: int = 1
 
     @property
     def name(self) -> str:
@@ -43,86 +41,83 @@ class MatVec:
         op, blocks = self.op, Blocks(k, self.op)
         x = k.buffer("x", "float32x4")
         column_lane, quad = map(k.let, split_index(k.thread, QUADS))
-        first_group, part = map(k.let, split_index(column_lane, self.span))
-        x_at = k.let(State(k).source(op.input.stage, k.block) * (op.input.columns // 4))
+        # Workgroups that start together take the same rows for different tokens, so all but one find them cached.
+        state = State(k)
+        strip, token = map(k.let, split_index(k.let(k.block * self.grid[0] + k.group), state.rows(op.input.stage)))
+        x_at = k.let(state.source(op.input.stage, token) * (op.input.columns // 4))
         sums, squares = [k.zeros(4) for _ in range(self.tiles)], k.zeros(4)
 
         def accumulate(group: Expr, live: Expr) -> None:
-            """Add this thread's share of one group. A thread past the end reads the last group and adds zero."""
+            """Add one group. A thread past the end reads the last group and adds zero."""
             inputs = []
-            for chunk in self._chunks(part):
-                index = k.let(group * (GROUP // 4) + chunk)
+            for chunk in range(CHUNKS):
+                index = k.let(group * CHUNKS + chunk)
                 value = k.let(x[x_at + index] if live is True else select(live, x[x_at + index], 0.0))
                 if op.input.norm_eps is not None:
                     squares.value += value * value
-                    value = k.let(value * k.buffer("norm", "float32x4")[index])
+                if op.input.has_gain:
+                    value = k.let(value * k.buffer("gain", "float32x4")[index])
                 inputs.append(value)
-            factors, offset = self._prescale(k, inputs)
+            factors, offset = self._prescale(k, hadamard(k, inputs) if op.input.rotated else inputs)
             for tile, cell in enumerate(sums):
-                block = blocks.at(k.group * self.tiles + tile, group)
+                block = blocks.at(strip * self.tiles + tile, group)
                 product = cell.value if offset is None else offset
-                columns = self._columns(k, blocks, block, quad, part)
+                columns = self._columns(k, blocks, block, quad)
                 for column, factor in zip(columns, (lane(f, at) for f in factors for at in range(4)), strict=True):
                     product = column * factor + product
                 if op.format.scaled:
                     product = k.let(product) * blocks.scales(blocks.scale_words(block, quad), quad) + cell.value
                 cell.value = product
 
-        stride = self.threads // (QUADS * self.span)
-        rounds = op.input.groups // (stride * self.unroll)
+        stride = self.threads // QUADS
+        rounds = op.input.groups // stride
         if rounds:
             with k.loop(rounds) as step:
-                for offset in range(self.unroll):
-                    accumulate(k.let((step * self.unroll + offset) * stride + first_group), True)
-        for start in range(rounds * stride * self.unroll, op.input.groups, stride):
-            group = k.let(start + first_group)
-            live = start + stride <= op.input.groups or group < op.input.groups
-            accumulate(k.let(least(group, op.input.groups - 1)), live)
+                accumulate(k.let(step * stride + column_lane), True)
+        if op.input.groups % stride:
+            group = k.let(rounds * stride + column_lane)
+            accumulate(k.let(least(group, op.input.groups - 1)), group < op.input.groups)
 
-        self._finish(k, [cell.value for cell in sums], squares.value, quad, column_lane)
+        self._finish(k, [cell.value for cell in sums], squares.value, strip, token)
 
-    def _chunks(self, part: Expr) -> list[Expr]:
-        """The runs of four columns that a thread takes from each block, in the order `_columns` reads them."""
-        if self.op.format == Q4:
-            return [part + word + half for word in range(0, 4, self.span) for half in (0, 4)]
-        return [part + first for first in range(0, GROUP // 4, self.span)]
+    def _field(self, chunk: int) -> int:
+        """Where in its byte a chunk's code is left. Codes of a single plane are used where they lie."""
+        bits = self.op.format.bits
+        return chunk // bits * bits if len(self.op.format.planes) == 1 else 0
 
-    def _columns(self, k: GpuBuilder, blocks: Blocks, block: Expr, quad: Expr, part: Expr) -> list[Expr]:
-        """One vector of four rows for each of the thread's columns.
+    def _columns(self, k: GpuBuilder, blocks: Blocks, block: Expr, quad: Expr) -> list[Expr]:
+        """One vector of four rows for each of a block's columns.
 
         Integer conversion runs at a fraction of a GPU's float rate. So a code is masked into the mantissa of 1.0
         instead, and `_prescale` takes the offset and the gain back out.
         """
-        if self.op.format == F16:
-            return [
-                column
-                for chunk in self._chunks(part)
-                for column in read_chunk(k, F16, blocks.chunk_words(block, quad, chunk), chunk)
-            ]
-        # Flipping a signed byte's top bit adds 128.
-        masks, pattern = ((0x0F, 0xF0), ONE) if self.op.format == Q4 else ((0xFF,), ONE | 0x80 << BYTE_AT)
-        columns = []
-        for index in range(0, self.op.format.row_words, self.span):
-            word = k.let(blocks.word(block, quad, part + index))
-            shifts = (BYTE_AT - 8 * byte for byte in range(4))
-            moved = [k.let(word << unsigned(by) if by > 0 else word >> unsigned(-by)) for by in shifts]
-            for mask in masks:
-                columns += [bitcast("float32", bits & unsigned(mask << BYTE_AT) ^ unsigned(pattern)) for bits in moved]
+        format, columns = self.op.format, []
+        stored = [k.let(blocks.word(block, quad, index)) for index in range(format.row_words)]
+        for chunk in range(CHUNKS):
+            words = [stored[at] for at in words_of_chunk(format, chunk)]
+            if format == F16:
+                columns += read_chunk(k, format, words, chunk)
+                continue
+            codes = words[0] if len(words) == 1 else k.let(chunk_codes(format, words, chunk))
+            mask = unsigned(2**format.bits - 1 << BYTE_AT + self._field(chunk))
+            for by in (BYTE_AT - 8 * byte for byte in range(4)):
+                moved = codes << unsigned(by) if by > 0 else codes >> unsigned(-by)
+                columns.append(bitcast("float32", moved & mask | unsigned(ONE)))
         return columns
 
     def _prescale(self, k: GpuBuilder, inputs: list[Expr]) -> tuple[list[Expr], Expr | None]:
         """Factors for `_columns`, whose values are `1 + code / gain`, and the sum that cancels their offsets."""
         if self.op.format == F16:
             return inputs, None
-        gains, zero = ((256.0, 16.0), 8.0) if self.op.format == Q4 else ((256.0,), 128.0)
-        factors = [k.let(value * gains[index % len(gains)]) for index, value in enumerate(inputs)]
-        offsets = (total(inputs[first :: len(gains)]) * -(gain + zero) for first, gain in enumerate(gains))
+        gains = [256.0 / 2 ** self._field(chunk) for chunk in range(CHUNKS)]
+        factors = [k.let(value * gain) for value, gain in zip(inputs, gains, strict=True)]
+        offsets = (value * -(gain + self.op.format.zero) for value, gain in zip(inputs, gains, strict=True))
         return factors, k.across_lanes(add, total(offsets))
 
-    def _finish(self, k: GpuBuilder, sums: list[Expr], squares: Expr, quad: Expr, column_lane: Expr) -> None:
+    def _finish(self, k: GpuBuilder, sums: list[Expr], squares: Expr, strip: Expr, token: Expr) -> None:
         """Add up the lanes through shared memory, then run the epilogue on one thread for each quad."""
         op, lanes, outputs = self.op, self.threads // QUADS, QUADS * self.tiles
-        normed = op.input.norm_eps is not None
+        normed, (column_lane, quad) = op.input.norm_eps is not None, split_index(k.thread, QUADS)
         partial = k.shared("float32x4", lanes * outputs)
         for tile, value in enumerate(sums):
             partial[column_lane * outputs + tile * QUADS + quad] = value
@@ -139,9 +134,9 @@ class MatVec:
                 with k.when(k.thread < lanes):
                     partial_squares[k.thread] = total(partial_squares[k.thread + i * lanes] for i in range(FAN_IN))
             k.barrier()
-        row = k.let((k.group * outputs + k.thread) * 4)
+        row = k.let((strip * outputs + k.thread) * 4)
         with k.when(k.thread < outputs), k.when(op.rows % (outputs * 4) == 0 or row < op.rows):
             value = total(partial[k.thread + index * outputs] for index in range(lanes))
             if normed:
                 value *= k.let(op.input.norm_factor(total(partial_squares[index] for index in range(lanes))))
-            op.epilogue.apply(k, k.block, k.let(row + k.first_row), k.let(value))
+            op.epilogue.apply(k, token, k.let(row + k.first_row), k.let(value))
