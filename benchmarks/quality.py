@@ -24,7 +24,7 @@ TEXTS = {
     "code": Path(shlex.__file__).read_text()[600:],
     "chat": (Path(__file__).parent / "texts" / "chat.txt").read_text(),
 }
-# The importance matrix gets other text of the same kinds, which favours it over our own calibration.
+# The importance matrix gets other text from the sources of the prose and the code, which favours it on those two.
 IMPORTANCE_TEXT = topics["import"] + topics["types"][:8000] + Path(statistics.__file__).read_text()[5000:13000]
 SMALL_EMBEDDING = ["--token-embedding-type", "q4_0"]
 PEERS = {"Q4_0": ("Q4_0", False, []), "Q4_0, imatrix": ("Q4_0", True, [])}

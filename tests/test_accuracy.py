@@ -87,7 +87,8 @@ def real_text(real_checkpoint):
         ("135M", "cpu", 256, 160),
         pytest.param("360M", "cpu", 256, 160, marks=thorough),
         pytest.param("135M", "webgpu", 16, 16, marks=thorough),
-        pytest.param("360M", "webgpu", 16, 16, marks=thorough),
+        # In q8 this model's first position alone has a divergence of 0.14, on any device, which swamps a shorter mean.
+        pytest.param("360M", "webgpu", 40, 40, marks=thorough),
     ],
 )
 def test_a_real_model_matches(real_artifact, real_text, size, device, tokens, decoded, quant):
