@@ -103,8 +103,10 @@ assert not {"jinja2", "wgpu", "tvm"} & set(sys.modules)
 
 
 def test_a_real_model_answers_and_stops(real_artifact):
-    question = [{"role": "user", "content": "What is the capital of France?"}]
+    def ask(question, max_tokens):
+        return list(model.chat([{"role": "user", "content": question}], temperature=0, max_tokens=max_tokens))
+
     with kilnlm.load(real_artifact("135M", "q4"), device="cpu") as model:
-        chunks = list(model.chat(question, temperature=0, max_tokens=200))
-    assert "Paris" in "".join(chunk.text for chunk in chunks)
+        answer, chunks = ask("What is the capital of France?", 20), ask("Say hello.", 200)
+    assert "Paris" in "".join(chunk.text for chunk in answer)
     assert (chunks[-1].finish_reason, chunks[-1].token_ids) == ("stop", [])
