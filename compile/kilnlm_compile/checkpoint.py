@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from kilnlm.errors import KilnError
+from kilnlm_compile.formats import MAX_HALF
 
 DTYPES = ("BF16", "F16", "F32")
-F16_MAX = float(np.finfo(np.float16).max)
 LFS_POINTER = b"version https://git-lfs"
 
 
@@ -32,7 +32,7 @@ class StoredTensor:
         peak = np.maximum(values.max(), -values.min())
         if not np.isfinite(peak):
             raise self.error("holds NaN or infinity")
-        if peak > F16_MAX:
+        if peak > MAX_HALF:
             raise self.error(f"holds a value of size {peak:g}, which overflows f16")
         return values
 

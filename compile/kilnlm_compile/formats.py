@@ -11,6 +11,7 @@ GROUP = 32
 CHUNKS = GROUP // 4
 TILE = 16
 ROW_MULTIPLE = 64
+MAX_HALF = float(np.finfo(np.float16).max)
 
 
 class Plane(NamedTuple):

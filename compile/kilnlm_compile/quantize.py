@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from kilnlm_compile.formats import F16, GROUP, Format, Quantized
+from kilnlm_compile.formats import F16, GROUP, MAX_HALF, Format, Quantized
 
 Floats = NDArray[np.float32]
 
@@ -15,7 +15,6 @@ ANCHORS = (-1.0, -0.5, 0.0, 0.5, 1.0)
 SEARCH_GROUPS = 4096
 # Any smaller, and its reciprocal would overflow.
 SMALLEST_SCALE = np.float32(1e-30)
-MAX_HALF = float(np.finfo(np.float16).max)
 
 
 @dataclass(frozen=True)

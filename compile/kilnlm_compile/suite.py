@@ -94,7 +94,7 @@ def stock_comparison(spec: Spec, format: Format, prompt_tokens: int) -> Suite:
     for tokens in dict.fromkeys((1, min(prompt_tokens, MAX_TOKENS))):
         for matrix in layer:
             # Of a matrix that takes several bindings, one part stands for all.
-            parts = -(-matrix.format.size(matrix.rows, matrix.columns) // (webgpu.MAX_BINDING_BYTES * 7 // 8))
+            parts = -(-matrix.size // (webgpu.MAX_BINDING_BYTES * 7 // 8))
             op = plain_product(matrix.format, padded(matrix.rows // parts), matrix.columns)
             work = f"{matrix.name.split('.')[-1]} {op.format.name} {op.rows}x{matrix.columns}, {tokens} tok"
             # The transform that decoding fuses is timed too. The stock kernels need none.

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from kilnlm_compile.formats import MAX_HALF
 from kilnlm_compile.kernels.builder import Builder
 from kilnlm_compile.kernels.state import PAGE, Heads, State
 from kilnlm_compile.kernels.vectors import (
     LOG2_E,
-    MAX_HALF,
     Expr,
     clamp,
     lanes_of,

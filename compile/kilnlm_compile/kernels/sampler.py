@@ -21,7 +21,7 @@ from kilnlm_compile.kernels.vectors import (
     bitcast,
     convert,
     greatest,
-    join,
+    lane_indices,
     least,
     select,
     splat,
@@ -83,7 +83,7 @@ class _Row:
         """Token ids and their logits, a vector at a time. Padding reads as `-HUGE`."""
         k = self._k
         with k.spread(-(-self._size // k.lanes)) as index:
-            ids = k.let(index * k.lanes + join([splat(offset, 1) for offset in range(k.lanes)]))
+            ids = k.let(index * k.lanes + lane_indices(k.lanes))
             logits = self._logits[k.block * (padded(self._size) // k.lanes) + index]
             yield ids, k.let(select(ids < self._size, logits, -HUGE) if self._size % k.lanes else logits)
 

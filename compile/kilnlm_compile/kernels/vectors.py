@@ -14,7 +14,6 @@ Combine = Callable[[Expr, Expr], Expr]
 # WGSL may assume that no infinity occurs, so masks use a finite number.
 HUGE = 1e30
 LOG2_E = 1.4426950408889634
-MAX_HALF = 65504.0
 
 
 def lanes_of(value: Expr) -> int:
@@ -56,6 +55,10 @@ def lane(value: Expr, index: int) -> Expr:
 
 def join(values: Sequence[Expr]) -> Expr:
     return tirx.Shuffle(list(values), list(range(sum(map(lanes_of, values)))))
+
+
+def lane_indices(lanes: int) -> Expr:
+    return join([splat(index, 1) for index in range(lanes)])
 
 
 def select(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:

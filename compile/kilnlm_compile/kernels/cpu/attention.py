@@ -14,6 +14,7 @@ from kilnlm_compile.kernels.vectors import (
     convert,
     greatest,
     join,
+    lane_indices,
     least,
     select,
     splat,
@@ -80,7 +81,7 @@ class Attention:
 
                 with k.loop(band) as offset:
                     row = k.let(top_row + offset)
-                    slots = join([splat(slot, 1) for slot in range(PAGE)])
+                    slots = lane_indices(PAGE)
                     visible = slots < k.let(visible_keys(state, locate(row)[0], table) - index * PAGE)
                     scores = k.let(select(visible, shares.load(offset * PAGE, PAGE), -HUGE))
                     top = k.let(greatest(k.across_lanes(greatest, scores), tops[row]))
