@@ -62,14 +62,14 @@ def test_unknown_names_are_answered_with_the_known_ones_before_any_download(tmp_
 @pytest.mark.parametrize(("kind", "chosen"), [("CPU", "cpu"), ("DiscreteGPU", "webgpu"), ("IntegratedGPU", "webgpu")])
 def test_auto_takes_a_gpu_but_not_a_software_adapter(tiny_artifact, monkeypatch, kind, chosen):
     monkeypatch.setattr("kilnlm.devices.may_have_gpu", lambda: True)
-    monkeypatch.setitem(webgpu.find_adapter().info, "adapter_type", kind)
+    monkeypatch.setitem(webgpu.find_adapter("webgpu").info, "adapter_type", kind)
     with kilnlm.load(tiny_artifact) as model:
         assert model.device.name == chosen
 
 
 def test_with_no_adapter_auto_takes_the_cpu_and_webgpu_says_why_not(tiny_artifact, monkeypatch):
     monkeypatch.setattr("kilnlm.devices.may_have_gpu", lambda: True)
-    monkeypatch.setattr(webgpu, "find_adapter", lambda: None)
+    monkeypatch.setattr(webgpu, "find_adapter", lambda target: None)
     with kilnlm.load(tiny_artifact) as model:
         assert model.device.name == "cpu"
     with pytest.raises(KilnError, match="No WebGPU adapter"):

@@ -1,17 +1,15 @@
 """Keeps compiled checkpoints in the user's cache folder, for commands that take a model in place of an artifact."""
 
 import hashlib
-import os
 import platform
 import shutil
 from importlib.metadata import version
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
 import kilnlm
 from kilnlm.artifact import Artifact
 from kilnlm.errors import KilnError
+from kilnlm.user_cache import cache_folder
 from kilnlm_compile import progress
 from kilnlm_compile.pipeline import compile_model
 from kilnlm_compile.source import SMALL_FILES, locate
@@ -22,9 +20,10 @@ TOOLCHAIN = ("apache-tvm", "numpy", "tokenizers", "ziglang")
 def compile_cached(model: str, quant: str) -> Path:
     """The model's artifact in this format, compiled unless this compiler has seen these very files."""
     source = locate(model)
-    root = Path(os.environ.get("KILNLM_CACHE") or user_cache_path("kilnlm", appauthor=False))
     # Machines of different kinds may share a home folder.
-    slot = root / _digest(source.hub_id or source.folder.resolve(), quant, platform.system(), platform.machine())
+    slot = cache_folder() / _digest(
+        source.hub_id or source.folder.resolve(), quant, platform.system(), platform.machine()
+    )
     folder = slot / _digest(_compiler_state(), _checkpoint_state(source.folder, source.hub_id)) / source.name
     try:
         Artifact.open(folder)

@@ -73,13 +73,20 @@ def lower_decoder(
         stage: dict.fromkeys(Bounds(bounds.rows, min(bounds.context, context)) for bounds in programs[stage])
         for stage in STAGES
     }
-    return {
+    result: plan.Plan = {
         "stages": {stage: [program(stage, bounds) for bounds in distinct[stage]] for stage in STAGES},
         "buffers": resources.buffers,
         "kernels": {},
         "state": layout,
         "logits_stride": padded(spec.vocab_size),
-    }, resources
+    }
+    if resources.choices:
+        result["choices"] = resources.choices
+        # Whatever its bounds, a stage's first program mostly decodes one token.
+        for launch in (launch for stage in result["stages"].values() for launch in stage[0]["launches"]):
+            if "choice" in launch:
+                resources.choices[launch["choice"]]["rows"] = 1
+    return result, resources
 
 
 def _hidden(ops: Operators, spec: Spec) -> Tensor:

@@ -75,6 +75,18 @@ class Quantized:
     codes: NDArray[np.int8] | NDArray[np.float16]
     scales: NDArray[np.float16] | None
 
+    @classmethod
+    def unpack(cls, format: Format, blocks: NDArray[np.uint32]) -> "Quantized":
+        """The inverse of `pack`, with any rows of padding."""
+        tiles, groups, _ = blocks.shape
+        by_row = blocks[..., : format.scales_at].reshape(tiles, groups, -1, TILE).transpose(0, 3, 1, 2)
+        words = np.ascontiguousarray(by_row).reshape(tiles * TILE, groups, -1)
+        if not format.scaled:
+            return cls(format, words.view(np.float16), None)
+        stored = np.bitwise_or.reduce([_unpack_plane(words.view(np.uint8), plane) for plane in format.planes])
+        scales = np.ascontiguousarray(blocks[..., format.scales_at :]).view(np.float16).transpose(0, 2, 1)
+        return cls(format, (stored - np.uint8(format.zero)).view(np.int8), scales.reshape(tiles * TILE, groups))
+
     def values(self) -> NDArray[np.float32]:
         values = self.codes.astype(np.float32)
         if self.scales is not None:
@@ -101,6 +113,12 @@ def _pack_plane(codes: NDArray[np.uint8], plane: Plane) -> NDArray[np.uint8]:
     layers = np.split(codes >> plane.low_bit & (1 << plane.width) - 1, 8 // plane.width, axis=2)
     packed: NDArray[np.uint8] = np.bitwise_or.reduce([bits << at * plane.width for at, bits in enumerate(layers)])
     return packed
+
+
+def _unpack_plane(row_bytes: NDArray[np.uint8], plane: Plane) -> NDArray[np.uint8]:
+    packed = row_bytes[..., 4 * plane.low_bit : 4 * (plane.low_bit + plane.width)]
+    layers = [packed >> at & (1 << plane.width) - 1 for at in range(0, 8, plane.width)]
+    return (np.concatenate(layers, axis=2) << plane.low_bit).astype(np.uint8)
 
 
 def padded(rows: int) -> int:

@@ -21,10 +21,12 @@ class Kernel:
 
 @dataclass
 class Resources:
-    """The buffers and kernels that all of a plan's programs share."""
+    """The buffers, kernels and choices that all of a plan's programs share."""
 
     buffers: dict[str, plan.Buffer] = field(default_factory=dict)
     kernels: dict[Kernel, str] = field(default_factory=dict)
+    choices: dict[str, plan.Choice] = field(default_factory=dict)
+    choice_names: dict[object, str] = field(default_factory=dict)
 
     def reserve(self, name: str, size: int, tensors: list[str] | None = None) -> None:
         earlier = self.buffers.get(name, {"bytes": 0})["bytes"]
@@ -32,6 +34,14 @@ class Resources:
 
     def name(self, kernel: Kernel) -> str:
         return self.kernels.setdefault(kernel, f"{kernel.template.name}_{len(self.kernels)}")
+
+    def launch(self, kernel: Kernel, first_row: int, buffers: list[str]) -> plan.Launch:
+        groups, rows = kernel.template.grid
+        launch = plan.Launch(kernel=self.name(kernel), buffers=buffers, groups=groups, rows_per_group=rows)
+        # Unless it is built into the kernel.
+        if first_row != kernel.first_row:
+            launch["first_row"] = first_row
+        return launch
 
 
 Tensor = Any
@@ -42,13 +52,13 @@ class Graph:
     """Buffers that outlive the program are the function's parameters. TVM plans the memory of all the others."""
 
     def __init__(self, resources: Resources) -> None:
-        self._resources = resources
+        self.resources = resources
         self._parameters: dict[str, Tensor] = {}
         self._bindings: list[Any] = []
-        self._kernels: dict[str, Kernel] = {}
+        self._launches: list[plan.Launch] = []
 
     def persistent(self, name: str, words: int, tensors: list[str] | None = None) -> Tensor:
-        self._resources.reserve(name, 4 * words, tensors)
+        self.resources.reserve(name, 4 * words, tensors)
         if name not in self._parameters:
             self._parameters[name] = relax.Var(name, _words(words))
         return self._parameters[name]
@@ -56,42 +66,37 @@ class Graph:
     def temporary(self, words: int) -> Tensor:
         return self._bind(relax.op.builtin.alloc_tensor(relax.ShapeExpr([words]), "float32", 0), _words(words))
 
-    def launch(self, kernel: Kernel, first_row: int, buffers: dict[str, Tensor]) -> None:
-        name = self._resources.name(kernel)
-        self._kernels[name] = kernel
-        arguments = [tvm.tirx.IntImm("int64", first_row), *(buffers[binding] for binding in kernel.bindings)]
-        self._bind(relax.Call(relax.ExternFunc(name), arguments, ty_args=[_NOTHING]), _NOTHING)
+    def launch(self, kernel: Kernel, first_row: int, buffers: dict[str, Tensor]) -> plan.Launch:
+        """The launch gets its buffers' names when the graph is lowered."""
+        launch = self.resources.launch(kernel, first_row, [])
+        self._launches.append(launch)
+        arguments = [buffers[binding] for binding in kernel.bindings]
+        self._bind(relax.Call(relax.ExternFunc(launch["kernel"]), arguments, ty_args=[_NOTHING]), _NOTHING)
+        return launch
 
     def lower(self) -> list[plan.Launch]:
         body = relax.SeqExpr([relax.BindingBlock(self._bindings)], relax.Tuple([]))
         function = relax.Function(list(self._parameters.values()), body, _NOTHING, is_pure=False)
         passes = [relax.transform.Normalize(), relax.transform.StaticPlanBlockMemory()]
         module = tvm.transform.Sequential(passes)(tvm.IRModule({"program": function}))
-        return self._launches(module["program"])
+        self._name_buffers(module["program"])
+        return self._launches
 
-    def _launches(self, function: Any) -> list[plan.Launch]:
+    def _name_buffers(self, function: Any) -> None:
         names = {variable: variable.name for variable in function.params}
-        launches: list[plan.Launch] = []
-        storages = 0
+        launches, storages = iter(self._launches), 0
         for binding in (binding for block in function.body.blocks for binding in block.bindings):
             call = binding.value
             if isinstance(call.op, relax.ExternFunc):
-                first_row, *buffers = call.args
-                name = str(call.op.global_symbol)
-                groups, rows_per_group = self._kernels[name].template.grid
-                bound = [names[buffer] for buffer in buffers]
-                launches.append({"kernel": name, "buffers": bound, "groups": groups, "rows_per_group": rows_per_group})
-                if int(first_row):
-                    launches[-1]["first_row"] = int(first_row)
+                next(launches)["buffers"] = [names[buffer] for buffer in call.args]
             elif call.op.name == "relax.memory.alloc_storage":
                 # Programs never overlap, so they all draw on the same numbered buffers.
                 names[binding.var] = f"temporary.{storages}"
-                self._resources.reserve(names[binding.var], int(call.args[0][0]))
+                self.resources.reserve(names[binding.var], int(call.args[0][0]))
                 storages += 1
             else:
                 assert call.op.name == "relax.memory.alloc_tensor"
                 names[binding.var] = names[call.args[0]]
-        return launches
 
     def _bind(self, call: Any, ty: Any) -> Tensor:
         variable = relax.Var(f"v{len(self._bindings)}", ty)

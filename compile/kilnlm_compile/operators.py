@@ -1,18 +1,18 @@
-"""The operators that the decoder is written in. Each target says which kernels carry them out."""
+"""The operators that the decoder is written in. Each target lists the variants that carry them out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kilnlm import plan
-from kilnlm_compile.formats import Format
+from kilnlm_compile.choices import Choice
 from kilnlm_compile.graph import Graph, Kernel, Tensor
-from kilnlm_compile.kernels.attention import Merge
 from kilnlm_compile.kernels.builder import Template
 from kilnlm_compile.kernels.epilogues import Epilogue
 from kilnlm_compile.kernels.inputs import Embed
-from kilnlm_compile.kernels.linear import Input, Linear
+from kilnlm_compile.kernels.linear import Input
 from kilnlm_compile.kernels.state import Heads
+from kilnlm_compile.variants import Product, Variant
 from kilnlm_compile.weights import Matrix, Piece, Vector
 
 
@@ -29,6 +29,8 @@ class Operators(ABC):
 
     max_buffer_bytes: int
     """The largest weight buffer. A matrix beyond it takes several launches."""
+    key_run: int | None = None
+    """The builder's, for a target whose variants are checked and chosen on the device. Others use their first."""
 
     def __init__(
         self, graph: Graph, bounds: Bounds, layout: plan.StateLayout, stage: plan.Stage, norm_eps: float
@@ -37,9 +39,9 @@ class Operators(ABC):
         self._norm_eps = norm_eps
         self._state = graph.persistent(plan.STATE, layout["pages_at"] + layout["pages"])
 
-    def launch(self, template: Template, first_row: int = 0, **buffers: Tensor) -> None:
+    def launch(self, template: Template, first_row: int = 0, **buffers: Tensor) -> plan.Launch:
         buffers[plan.STATE] = self._state
-        self.graph.launch(self.kernel(template, tuple(sorted(buffers)), first_row), first_row, buffers)
+        return self.graph.launch(self.kernel(template, tuple(sorted(buffers)), first_row), first_row, buffers)
 
     def rows_of(self, width: int) -> Tensor:
         return self.graph.temporary(self.bounds.rows * width)
@@ -57,35 +59,45 @@ class Operators(ABC):
     def linear(self, x: Tensor, matrix: Matrix, then: Epilogue, **buffers: Tensor) -> None:
         """The matrix says how `x` is normalised and rotated first. `buffers` are the epilogue's."""
         input = Input(matrix.columns, self.stage, self._norm_eps if matrix.normed else None, matrix.rotated)
-        source = {"x": x} | ({"gain": self.vector(matrix.gain)} if matrix.gain else {})
-        input, source = self.prepare(input, source, matrix.format)
-        for weights, rows in self._parts(matrix):
-            template = self.product(Linear(input, matrix.format, len(rows), then))
-            self.launch(template, rows.start, weights=weights, **source, **buffers)
+        parts = dict(enumerate(self._parts(matrix)))
+        work = Product(input, matrix.format, then, tuple(rows for _, rows in parts.values()), tuple(buffers))
+        buffers |= {"x": x} | {f"weights.{index}": weights for index, (weights, _) in parts.items()}
+        if matrix.gain:
+            buffers["gain"] = self.vector(matrix.gain)
+        choice = Choice(work, self.product_variants(work), self.bounds.rows, self.bounds.context)
+        self._carry_out(f"{matrix.name.split('.')[-1]}/{self.bounds.rows}", choice, buffers)
 
     def attend(self, heads: Heads, queries: Tensor, cache: Tensor, out: Tensor) -> None:
-        template, splits = self.attention(heads)
-        if splits == 1:
-            self.launch(template, queries=queries, cache=cache, out=out)
-        else:
-            merge = Merge(heads, splits)
-            partial = self.rows_of(heads.queries * splits * merge.record)
-            self.launch(template, queries=queries, cache=cache, out=partial)
-            self.launch(merge, partial=partial, out=out)
+        choice = Choice(heads, self.attention_variants(heads), self.bounds.rows, self.bounds.context)
+        label = f"attention/{self.bounds.rows}/{self.bounds.context}"
+        self._carry_out(label, choice, {"queries": queries, "cache": cache, "out": out})
 
     @abstractmethod
     def kernel(self, template: Template, bindings: tuple[str, ...], first_row: int) -> Kernel: ...
 
     @abstractmethod
-    def prepare(self, input: Input, source: dict[str, Tensor], format: Format) -> tuple[Input, dict[str, Tensor]]:
-        """Do whatever the product will not do to its input itself, and return what is left for it."""
+    def product_variants(self, work: Product) -> Sequence[Variant]:
+        """The first is the portable one, which needs no feature. A later one is taken only where it is faster."""
 
     @abstractmethod
-    def product(self, op: Linear) -> Template: ...
+    def attention_variants(self, heads: Heads) -> Sequence[Variant]: ...
 
-    @abstractmethod
-    def attention(self, heads: Heads) -> tuple[Template, int]:
-        """The kernel, and the number of parts that it splits the context into."""
+    def _carry_out(self, label: str, choice: Choice, buffers: dict[str, Tensor]) -> None:
+        """The program gets the portable variant. Its first launch names the choice, which equal operators share."""
+        portable, resources = choice.variants[0], self.graph.resources
+        buffers |= {role: self.graph.temporary(words) for role, words in portable.temporaries.items()}
+        launches = [
+            self.launch(step.template, step.first_row, **{name: buffers[role] for name, role in step.roles.items()})
+            for step in portable.steps
+        ]
+        if self.key_run is None:
+            return
+        key = label, choice.work, *(step.template for variant in choice.variants for step in variant.steps)
+        if key not in resources.choice_names:
+            name = f"{label}#{len(resources.choices)}" if label in resources.choices else label
+            resources.choices[name] = choice.describe(resources, self.kernel, self.key_run)
+            resources.choice_names[key] = name
+        launches[0]["choice"] = resources.choice_names[key]
 
     def _parts(self, matrix: Matrix) -> Iterator[tuple[Tensor, range]]:
         """The matrix's pieces, joined into as few buffers as the target allows."""

@@ -72,15 +72,24 @@ class SuiteBuilder:
         self._kernels[name] = kernel
         streamed = [binding for binding in sizes if binding.startswith(("weights", "cache"))]
         size = sum(sizes[binding] for binding in streamed)
-        launches: list[plan.Launch] = []
+        copies: list[list[plan.Launch]] = []
         for copy in range(min(-(-ROTATION_BYTES // size), MAX_COPIES) if size else 1):
             # Buffers of a like size serve every case.
             buffers = [f"{b}.{sizes[b].bit_length()}.{copy}" if b in streamed else b for b in sizes]
             for buffer, needed in zip(buffers, sizes.values(), strict=True):
                 self._resources.reserve(buffer, needed, [] if buffer == plan.STATE else [buffer])
-            launches.append({"kernel": name, "buffers": buffers, "groups": grid[0], "rows_per_group": grid[1]})
+            copies.append([{"kernel": name, "buffers": buffers, "groups": grid[0], "rows_per_group": grid[1]}])
+        needs = [plan.F16] if "enable f16" in kernel["source"] else []
         self._cases.append(
-            {"work": work, "variant": variant, "launches": launches, "rows": rows, "depth": depth, "bytes": size}
+            {
+                "work": work,
+                "variant": variant,
+                "needs": needs,
+                "copies": copies,
+                "rows": rows,
+                "depth": depth,
+                "bytes": size,
+            }
         )
 
 

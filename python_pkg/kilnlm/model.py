@@ -70,13 +70,18 @@ class Model:
             raise KilnError("The model is closed.")
 
 
-def load(path: str | os.PathLike[str], device: str = "auto", threads: int | None = None) -> Model:
-    """Open the folder that `kilnlm compile` wrote. `threads` is for the `cpu` device."""
+def load(
+    path: str | os.PathLike[str], device: str = "auto", threads: int | None = None, portable: bool = False
+) -> Model:
+    """Open the folder that `kilnlm compile` wrote.
+
+    `threads` is for the `cpu` device. `portable` makes a GPU take the portable kernels, unchecked and untimed.
+    """
     artifact = Artifact.open(path)
     manifest = artifact.manifest
     tokenizer_json = _read(artifact, TOKENIZER_FILE)
     chat_template = _read(artifact, TEMPLATE_FILE) if TEMPLATE_FILE in manifest["files"] else None
-    opened, plan = open_device(artifact, device, threads)
+    opened, plan = open_device(artifact, device, threads, portable)
     try:
         engine = Engine(plan, opened, manifest["spec"]["vocab_size"])
         return Model(artifact, engine, Generator(manifest, tokenizer_json, chat_template, engine))

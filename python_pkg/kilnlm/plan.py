@@ -8,10 +8,15 @@ STATE = "state"
 LOGITS = "logits"
 SAMPLED = "sampled"
 
+# What a WGSL variant may need.
+F16, SUBGROUPS, PACKED_DOT, LARGE_WORKGROUP = "shader-f16", "subgroups", "packed-dot", "workgroup-32k"
+
 TOKEN_COUNT, OUTPUT_COUNT = range(2)
 TOKEN_ID, TOKEN_POSITION, TOKEN_PAGE_TABLE, TOKEN_WORDS = range(4)
 OUTPUT_TOKEN, OUTPUT_TEMPERATURE, OUTPUT_TOP_K, OUTPUT_TOP_P, OUTPUT_SEED_LOW, OUTPUT_SEED_HIGH, OUTPUT_WORDS = range(7)
 ROW_COUNT: dict[Stage, int] = {"layers": TOKEN_COUNT, "head": OUTPUT_COUNT, "sample": OUTPUT_COUNT}
+# A result passes its check if it is within this many steps of the stored value.
+CHECK_STEPS = 16
 
 
 class Buffer(TypedDict):
@@ -22,6 +27,7 @@ class Buffer(TypedDict):
 class Kernel(TypedDict):
     writes: list[bool]
     source: NotRequired[str]
+    threads: NotRequired[int]
 
 
 class Launch(TypedDict):
@@ -31,12 +37,49 @@ class Launch(TypedDict):
     rows_per_group: int
     first_row: NotRequired[int]
     ends_submit: NotRequired[bool]
+    choice: NotRequired[str]
 
 
 class Program(TypedDict):
     max_rows: int
     max_context: int
     launches: list[Launch]
+
+
+class Variant(TypedDict):
+    name: str
+    needs: list[str]
+    launches: list[Launch]
+
+
+class Fill(TypedDict):
+    buffer: str
+    at: int
+    words: int
+    keep: int
+    force: int
+
+
+class Expected(TypedDict):
+    buffer: str
+    half: bool
+    at: list[int]
+    step: float
+    values: list[int]
+
+
+class Check(TypedDict):
+    rows: int
+    depth: int
+    fills: list[Fill]
+    expected: list[Expected]
+
+
+class Choice(TypedDict):
+    variants: list[Variant]
+    rows: int
+    depth: int
+    check: Check
 
 
 class StateLayout(TypedDict):
@@ -62,4 +105,5 @@ class Plan(TypedDict):
     stages: dict[Stage, list[Program]]
     state: StateLayout
     logits_stride: int
+    choices: NotRequired[dict[str, Choice]]
     libraries: NotRequired[list[Library]]

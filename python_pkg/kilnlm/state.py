@@ -1,6 +1,7 @@
 """The host's copy of a plan's state buffer."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kilnlm import plan
 
@@ -22,3 +23,12 @@ class HostState:
         record.view(np.float32)[[plan.OUTPUT_TEMPERATURE, plan.OUTPUT_TOP_P]] = temperature, top_p
         record[plan.OUTPUT_TOP_K] = top_k
         record.view(np.uint32)[[plan.OUTPUT_SEED_HIGH, plan.OUTPUT_SEED_LOW]] = divmod(seed % 2**64, 2**32)
+
+
+def step_state(layout: plan.StateLayout, rows: int, depth: int) -> NDArray[np.int32]:
+    """The state for a trial of any stage: `rows` tokens from position `depth`, and an output for each."""
+    state = HostState(layout)
+    state.words[[plan.TOKEN_COUNT, plan.OUTPUT_COUNT]] = rows, min(rows, len(state.outputs))
+    state.tokens[:rows, plan.TOKEN_POSITION] = range(depth, depth + rows)
+    state.outputs[:, plan.OUTPUT_TOKEN] = range(len(state.outputs))
+    return state.words

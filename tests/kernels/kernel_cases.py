@@ -27,8 +27,10 @@ INT8_TOLERANCE = 0.015
 
 def forcing(variant):
     class Forced(webgpu.WebGpuOperators):
-        def product(self, op):
-            return variant(op)
+        def product_variants(self, work):
+            separate = self.bounds.rows > webgpu.FEW_TOKENS and work.input.has_gain
+            prepare = (webgpu.Transform(work.input), self.bounds.rows * work.input.columns) if separate else None
+            return [webgpu.product_variant("forced", work, variant, prepare=prepare)]
 
     return Forced
 

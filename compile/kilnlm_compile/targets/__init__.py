@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from importlib import import_module
 
 from kilnlm.errors import KilnError
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.targets.linker import choose_platforms
 from kilnlm_compile.weights import Weights
 
-TARGETS = ("webgpu", "cpu")
+TARGETS = ("webgpu", "cpu", "cuda", "vulkan", "metal")
 
 
 def check_targets(names: Sequence[str], platforms: Sequence[str] | None) -> None:
@@ -30,6 +31,8 @@ def build_target(
 
     if name == "cpu":
         plan, files = cpu.build(spec, weights, context, platforms)
+    elif name == "cuda":
+        plan, files = import_module("kilnlm_compile.targets.cuda").build(spec, weights, context), {}
     else:
         plan, files = webgpu.build(spec, weights, context), {}
     return files | {f"{name}/plan.json": json.dumps(plan, separators=(",", ":")).encode()}

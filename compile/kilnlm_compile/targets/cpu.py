@@ -2,25 +2,25 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import tvm
 from tvm import tirx
 
 from kilnlm import plan
 from kilnlm_compile.decoder import STAGES, lower_decoder
-from kilnlm_compile.formats import Format
-from kilnlm_compile.graph import Kernel, Resources, Tensor
+from kilnlm_compile.graph import Kernel, Resources
 from kilnlm_compile.kernels.builder import Template
 from kilnlm_compile.kernels.cpu.attention import Attention
 from kilnlm_compile.kernels.cpu.builder import CpuBuilder
 from kilnlm_compile.kernels.cpu.isa import ISAS, Isa
 from kilnlm_compile.kernels.cpu.matmul import MatMul, Prepare, prepared_words
 from kilnlm_compile.kernels.cpu.pool import pool_functions
-from kilnlm_compile.kernels.linear import Input, Linear
 from kilnlm_compile.kernels.state import MAX_OUTPUTS, PAGE, Heads
 from kilnlm_compile.operators import Bounds, Operators
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.targets.linker import Platform, choose_platforms, link
+from kilnlm_compile.variants import Product, Variant, attention_variant, product_variant
 from kilnlm_compile.weights import Weights
 
 BATCH = 256
@@ -37,19 +37,15 @@ class CpuOperators(Operators):
     def kernel(self, template: Template, bindings: tuple[str, ...], first_row: int) -> Kernel:
         return Kernel(template, bindings)
 
-    def prepare(self, input: Input, source: dict[str, Tensor], format: Format) -> tuple[Input, dict[str, Tensor]]:
-        prepared = self.graph.temporary(prepared_words(input, format, self.bounds.rows))
-        self.launch(Prepare(input, format), **source, out=prepared)
-        return Input(input.columns, input.stage), {"x": prepared}
+    def product_variants(self, work: Product) -> list[Variant]:
+        prepare = Prepare(work.input, work.format), prepared_words(work.input, work.format, self.bounds.rows)
+        return [product_variant("cpu", work, partial(MatMul, single=self.bounds.rows == 1), prepare=prepare)]
 
-    def product(self, op: Linear) -> Template:
-        return MatMul(op, single=self.bounds.rows == 1)
-
-    def attention(self, heads: Heads) -> tuple[Template, int]:
+    def attention_variants(self, heads: Heads) -> list[Variant]:
         if self.bounds.rows > 1:
-            return Attention(heads, ATTENTION_TOKENS), 1
+            return [attention_variant("cpu", heads, Attention(heads, ATTENTION_TOKENS))]
         splits = 1 if self.bounds.context <= SHORT_CONTEXT else SPLITS
-        return Attention(heads, splits=splits), splits
+        return [attention_variant("cpu", heads, Attention(heads, splits=splits), splits=splits)]
 
 
 def build(
@@ -68,8 +64,8 @@ def build_lockstep(spec: Spec, weights: Weights, sequences: int, length: int) ->
     """A plan for this machine, whose steps take one token from each of several sequences."""
 
     class Lockstep(CpuOperators):
-        def attention(self, heads: Heads) -> tuple[Template, int]:
-            return Attention(heads), 1
+        def attention_variants(self, heads: Heads) -> list[Variant]:
+            return [attention_variant("cpu", heads, Attention(heads))]
 
     programs = {stage: [Bounds(sequences, length)] for stage in STAGES}
     cache_tokens = sequences * -(-length // PAGE) * PAGE

@@ -9,17 +9,17 @@ from tvm import tirx
 from kilnlm import plan
 from kilnlm.errors import KilnError
 from kilnlm_compile.decoder import heads_of, lower_decoder
-from kilnlm_compile.formats import Format
-from kilnlm_compile.graph import Kernel, Tensor
+from kilnlm_compile.graph import Kernel
 from kilnlm_compile.kernels.builder import Template
 from kilnlm_compile.kernels.gpu.attention import DecodeAttention, PrefillAttention
 from kilnlm_compile.kernels.gpu.builder import THREADS, GpuBuilder
 from kilnlm_compile.kernels.gpu.matmul import MatMul, Transform
 from kilnlm_compile.kernels.gpu.matvec import MatVec
-from kilnlm_compile.kernels.linear import Input, Linear
+from kilnlm_compile.kernels.linear import Linear
 from kilnlm_compile.kernels.state import MAX_OUTPUTS, PAGE, Heads
 from kilnlm_compile.operators import Bounds, Operators
 from kilnlm_compile.spec import Spec
+from kilnlm_compile.variants import Product, Variant, attention_variant, product_variant
 from kilnlm_compile.weights import Weights
 
 MAX_BINDING_BYTES = 128 * 2**20
@@ -46,29 +46,35 @@ MATMULS = {
 
 class WebGpuOperators(Operators):
     max_buffer_bytes = MAX_BINDING_BYTES
+    key_run = GpuBuilder.key_run
 
     def kernel(self, template: Template, bindings: tuple[str, ...], first_row: int) -> Kernel:
         return Kernel(template, bindings, first_row)
 
-    def prepare(self, input: Input, source: dict[str, Tensor], format: Format) -> tuple[Input, dict[str, Tensor]]:
-        if self.bounds.rows <= FEW_TOKENS or not input.has_gain:
-            return input, source
-        transformed = self.rows_of(input.columns)
-        self.launch(Transform(input), **source, out=transformed)
-        return Input(input.columns, input.stage), {"x": transformed}
+    def product_variants(self, work: Product) -> list[Variant]:
+        return [portable_product(work, self.bounds.rows)]
 
-    def product(self, op: Linear) -> Template:
-        return choose_product(op, self.bounds.rows)
+    def attention_variants(self, heads: Heads) -> list[Variant]:
+        return [portable_attention(heads, self.bounds)]
 
-    def attention(self, heads: Heads) -> tuple[Template, int]:
-        if self.bounds.rows > FEW_TOKENS:
-            return PrefillAttention(heads), 1
-        if self.bounds.context <= SHORT_CONTEXT:
-            return DecodeAttention(heads, threads=256), 1
-        # With heads enough to fill a GPU, a workgroup takes a whole group and reads each key once.
-        if heads.queries >= 32 and 1 < heads.group <= 4:
-            return DecodeAttention(heads, threads=128, together=heads.group, splits=SPLITS), SPLITS
-        return DecodeAttention(heads, threads=256, splits=SPLITS), SPLITS
+
+def portable_product(work: Product, tokens: int) -> Variant:
+    separate = tokens > FEW_TOKENS and work.input.has_gain
+    prepare = (Transform(work.input), tokens * work.input.columns) if separate else None
+    return product_variant("portable", work, partial(choose_product, tokens=tokens), prepare=prepare)
+
+
+def portable_attention(heads: Heads, bounds: Bounds) -> Variant:
+    if bounds.rows > FEW_TOKENS:
+        return attention_variant("portable", heads, PrefillAttention(heads))
+    if bounds.context <= SHORT_CONTEXT:
+        template = DecodeAttention(heads, threads=256)
+    # With heads enough to fill a GPU, a workgroup takes a whole group and reads each key once.
+    elif heads.queries >= 32 and 1 < heads.group <= 4:
+        template = DecodeAttention(heads, threads=128, together=heads.group, splits=SPLITS)
+    else:
+        template = DecodeAttention(heads, threads=256, splits=SPLITS)
+    return attention_variant("portable", heads, template, splits=template.splits, rows=bounds.rows)
 
 
 def choose_product(op: Linear, tokens: int) -> Template:
@@ -94,8 +100,6 @@ def build(spec: Spec, weights: Weights, context: int) -> plan.Plan:
     }
     result, resources = lower_decoder(spec, weights, context, WebGpuOperators, programs)
     result["kernels"] = {name: build_kernel(name, kernel) for kernel, name in resources.kernels.items()}
-    for launch in (each for stage in result["stages"].values() for program in stage for each in program["launches"]):
-        launch.pop("first_row", None)
     for program in result["stages"]["layers"]:
         _shorten_submits(program, spec)
     return result

@@ -2,18 +2,18 @@
 
 import statistics
 import time
-from collections.abc import Iterator
+from itertools import cycle, islice
 from typing import TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kilnlm import plan
-from kilnlm.devices.base import Call
-from kilnlm.devices.webgpu import WebGpuDevice, find_adapter
-from kilnlm.state import HostState
+from kilnlm.devices.webgpu import WebGpuDevice
+from kilnlm.errors import KilnError
+from kilnlm.state import step_state
+from kilnlm.tuning.variants import kernels_of
 
-F16_FEATURE = "shader-f16"
 # A timed submit is long enough to hide the cost of submitting and waiting.
 TARGET_SECONDS = 0.01
 MAX_LAUNCHES = 1000
@@ -23,8 +23,9 @@ WARM_UP_SECONDS = 1
 class Case(TypedDict):
     work: str
     variant: str
-    launches: list[plan.Launch]
-    """The same kernel over different copies of its weights."""
+    needs: list[str]
+    copies: list[list[plan.Launch]]
+    """The same launches over different copies of their weights."""
     rows: int
     depth: int
     bytes: int
@@ -51,62 +52,48 @@ def noise(size: int) -> NDArray[np.uint8]:
 
 
 def time_suite(suite: Suite, repeats: int) -> tuple[str, list[Timing]]:
-    """The adapter's description, and each case's median time. Cases that need f16 are left out where there is none."""
-    adapter = find_adapter()
-    features = [F16_FEATURE] if adapter and F16_FEATURE in adapter.features else []
-    kernels = {name: k for name, k in suite["kernels"].items() if features or "enable f16" not in k["source"]}
-    cases = [case for case in suite["cases"] if case["launches"][0]["kernel"] in kernels]
-    launches = [launch for case in cases for launch in case["launches"]]
-    programs: list[plan.Program] = [{"max_rows": 0, "max_context": 0, "launches": [launch]} for launch in launches]
+    """The adapter's description, and the median time of each case that it has the features for."""
     whole: plan.Plan = {
         "buffers": suite["buffers"],
-        "kernels": kernels,
-        "stages": {"layers": programs},
+        "kernels": suite["kernels"],
+        "stages": {},
         "state": suite["state"],
         "logits_stride": 0,
     }
-    device = WebGpuDevice(whole, lambda name: noise(suite["buffers"][name]["bytes"]), features)
+    device = WebGpuDevice(whole, lambda name: noise(suite["buffers"][name]["bytes"]))
     try:
-        return device.description, list(_time_cases(device, suite, cases, repeats))
+        cases = [case for case in suite["cases"] if device.features.issuperset(case["needs"])]
+        for name, reason in device.load(
+            kernels_of(whole, (each for case in cases for each in case["copies"][0]))
+        ).items():
+            raise KilnError(f"{device.description} cannot compile the kernel {name}: {reason}")
+        return device.description, [
+            _time_case(device, suite["state"], case, repeats, case is cases[0]) for case in cases
+        ]
     finally:
         device.close()
 
 
-def _time_cases(device: WebGpuDevice, suite: Suite, cases: list[Case], repeats: int) -> Iterator[Timing]:
-    first = 0
-    for case in cases:
-        state, copies = _state(suite["state"], case), len(case["launches"])
-        calls = [Call("layers", first + index % copies, case["rows"]) for index in range(MAX_LAUNCHES)]
-        first += copies
-        # The first launch may include the driver's compilation.
-        rough = min(_seconds_each(device, state, calls[:1]) for _ in range(2))
-        if rough < TARGET_SECONDS:
-            rough = _seconds_each(device, state, calls[:20])
-        calls = calls[: max(1, round(TARGET_SECONDS / rough))]
-        if first == copies:
-            # An idle GPU takes a moment to raise its clocks.
-            deadline = time.perf_counter() + WARM_UP_SECONDS
-            while time.perf_counter() < deadline:
-                _seconds_each(device, state, calls)
-        seconds = statistics.median(_seconds_each(device, state, calls) for _ in range(repeats))
-        yield {
-            "work": case["work"],
-            "variant": case["variant"],
-            "microseconds": seconds * 1e6,
-            "gigabytes_per_second": case["bytes"] / seconds / 1e9,
-        }
+def _time_case(device: WebGpuDevice, layout: plan.StateLayout, case: Case, repeats: int, cold: bool) -> Timing:
+    state = step_state(layout, case["rows"], case["depth"])
 
+    def seconds_each(count: int) -> float:
+        launches = [launch for copy in islice(cycle(case["copies"]), count) for launch in copy]
+        return device.run(state, launches, case["rows"]) / count
 
-def _seconds_each(device: WebGpuDevice, state: NDArray[np.int32], calls: list[Call]) -> float:
-    commands = list(device.encode(calls))
-    start = time.perf_counter()
-    device.execute(state, commands)
-    device.read(plan.STATE, 4)()
-    return (time.perf_counter() - start) / len(calls)
-
-
-def _state(layout: plan.StateLayout, case: Case) -> NDArray[np.int32]:
-    state = HostState(layout)
-    state.words[[plan.TOKEN_COUNT, plan.OUTPUT_COUNT]] = case["rows"]
-    state.tokens[:, plan.TOKEN_POSITION] = case["depth"] + np.arange(len(state.tokens))
-    return state.words
+    # The first launch may include the driver's compilation.
+    rough = min(seconds_each(1) for _ in range(2))
+    if rough < TARGET_SECONDS:
+        rough = seconds_each(20)
+    count = min(max(1, round(TARGET_SECONDS / rough)), MAX_LAUNCHES)
+    # An idle GPU takes a moment to raise its clocks.
+    deadline = time.perf_counter() + WARM_UP_SECONDS * (cold and not device.software)
+    while time.perf_counter() < deadline:
+        seconds_each(count)
+    seconds = statistics.median(seconds_each(count) for _ in range(repeats))
+    return {
+        "work": case["work"],
+        "variant": case["variant"],
+        "microseconds": seconds * 1e6,
+        "gigabytes_per_second": case["bytes"] / seconds / 1e9,
+    }

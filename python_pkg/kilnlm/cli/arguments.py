@@ -27,14 +27,15 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", metavar="MODEL", help="an artifact, or a hub id or checkpoint folder to compile into the cache"
     )
-    parser.add_argument("--device", default="auto", help="auto, cpu or webgpu (default: auto)")
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda, vulkan, metal or webgpu (default: auto)")
     parser.add_argument("--threads", type=int, metavar="N", help="threads for the cpu device (default: all cores)")
+    parser.add_argument("--portable", action="store_true", help="on a GPU, use the portable kernels and try no others")
 
 
 def load_model(arguments: argparse.Namespace) -> "Model":
     from kilnlm import load
 
-    return load(artifact_for(arguments.model), device=arguments.device, threads=arguments.threads)
+    return load(artifact_for(arguments.model), arguments.device, arguments.threads, arguments.portable)
 
 
 def add_generation_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,6 @@ COMPILE_EXTRA_MODULES = (
     "tvm",
     "huggingface_hub",
     "ml_dtypes",
-    "platformdirs",
     "safetensors",
     "threadpoolctl",
     "tqdm",

@@ -11,6 +11,7 @@ from kilnlm.cli.terminal import megabytes, show
 
 if TYPE_CHECKING:
     from kilnlm.artifact import Artifact
+    from kilnlm.tuning.tuner import Outcome
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -46,13 +47,24 @@ def _summarize(artifact: "Artifact") -> dict[str, Any]:
 
 
 def _summarize_plan(artifact: "Artifact", target: str) -> dict[str, Any]:
+    from kilnlm.tuning.records import records_of
+
     plan = artifact.plan(target)
+    choices = plan.get("choices", {})
     return {
         "memory_bytes": sum(buffer["bytes"] for buffer in plan["buffers"].values()),
         "kernels": len(plan["kernels"]),
         "launches_per_token": sum(len(programs[0]["launches"]) for programs in plan["stages"].values()),
         "libraries": [f"{library['platform']} {library['isa']}" for library in plan.get("libraries", [])],
+        "variants": {name: [variant["name"] for variant in choice["variants"]] for name, choice in choices.items()},
+        "chosen": records_of(plan),
     }
+
+
+def _outcome(outcome: "Outcome") -> str:
+    notes = [f"{name} {time:,.1f} us" for name, time in outcome["microseconds"].items()]
+    notes += [f"{name} is wrong here" for name in outcome["wrong"]]
+    return outcome["variant"] + (f" ({', '.join(notes)})" if notes else "")
 
 
 def _table(summary: dict[str, Any]) -> str:
@@ -72,6 +84,11 @@ def _table(summary: dict[str, Any]) -> str:
         work = f"{target['kernels']} kernels, {target['launches_per_token']} launches a token"
         rows.append((f"target {name}", f"{megabytes(target['memory_bytes'])} of memory, {work}"))
         rows += [("", library) for library in target["libraries"]]
+        if target["variants"] and not target["chosen"]:
+            rows.append(("", "variants are chosen at the first load on each GPU"))
+        for record in target["chosen"]:
+            rows.append(("  chosen on", record["device"]))
+            rows += [("", f"{choice:<22}{_outcome(outcome)}") for choice, outcome in record["choices"].items()]
     if summary["verified"]:
         rows.append(("verified", "every file matches its SHA-256"))
     return "\n".join(f"{label.replace('_', ' '):<19}{value}" for label, value in rows)

@@ -1,36 +1,62 @@
 """Devices, and the choice among them."""
 
+import logging
 import sys
+from collections.abc import Iterator
+from importlib import import_module
 from pathlib import Path
 
 from kilnlm.artifact import Artifact
-from kilnlm.devices.base import Device
+from kilnlm.devices.base import Device, NoDeviceError
 from kilnlm.errors import KilnError
 from kilnlm.plan import Plan
 
-DEVICES = ("auto", "cpu", "webgpu")
+# Best first.
+WGSL_DEVICES = ("metal", "vulkan", "webgpu")
+DEVICES = ("auto", "cpu", "cuda", *WGSL_DEVICES)
 MAX_THREADS = 256
 SPARE_FILES = 128
 # The standard drivers, then NVIDIA's, Tegra's, WSL's, Arm's and Qualcomm's.
 GPU_NODES = ("dri", "nvidia", "nvhost", "dxg", "mali", "kgsl")
 
 
-def open_device(artifact: Artifact, name: str, threads: int | None) -> tuple[Device, Plan]:
+def open_device(artifact: Artifact, name: str, threads: int | None, portable: bool = False) -> tuple[Device, Plan]:
     if name not in DEVICES:
         raise KilnError(f"There is no device {name!r}. The devices are {', '.join(DEVICES)}.")
     if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
         raise KilnError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}.")
-    if name == "auto":
-        name = _best_device(artifact)
+    if name != "auto":
+        return _open(artifact, name, threads, portable)
+    failures: dict[str, KilnError] = {}
+    for candidate in _candidates(artifact):
+        try:
+            opened = _open(artifact, candidate, threads, portable)
+        except KilnError as error:
+            failures[candidate] = error
+            continue
+        for failure in failures.values():
+            if not isinstance(failure, NoDeviceError):
+                logging.getLogger("kilnlm").warning("Using %s. %s", candidate, failure)
+        return opened
+    reasons = " ".join(dict.fromkeys(map(str, failures.values())))
+    raise KilnError(reasons or f"{artifact.folder} has no target that this kilnlm can run.")
+
+
+def _open(artifact: Artifact, name: str, threads: int | None, portable: bool) -> tuple[Device, Plan]:
     plan = artifact.plan(name)
     if name == "cpu":
         from kilnlm.devices.cpu import CpuDevice, choose_library
 
         _allow_open_files(len(artifact.manifest["files"]))
         return CpuDevice(plan, artifact.tensor, artifact.folder / choose_library(plan)["file"], threads), plan
+    if portable:
+        # Its programs hold the portable variants already.
+        plan.pop("choices", None)
+    if name == "cuda":
+        return import_module("kilnlm.devices.cuda").CudaDevice(plan, artifact.tensor), plan
     from kilnlm.devices.webgpu import WebGpuDevice
 
-    return WebGpuDevice(plan, artifact.tensor), plan
+    return WebGpuDevice(plan, artifact.tensor, name), plan
 
 
 def _allow_open_files(count: int) -> None:
@@ -44,22 +70,20 @@ def _allow_open_files(count: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
 
-def _best_device(artifact: Artifact) -> str:
-    """A real GPU, then the CPU, then a software adapter."""
-    from kilnlm.devices.cpu import choose_library
-
+def _candidates(artifact: Artifact) -> Iterator[str]:
+    """Real GPUs, then the CPU, then software adapters. No driver is asked until its turn comes."""
     targets = artifact.manifest["targets"]
-    if "webgpu" not in targets:
-        return "cpu"
-    if "cpu" not in targets or (may_have_gpu() and _adapter_kind() == "hardware"):
-        return "webgpu"
-    try:
-        choose_library(artifact.plan("cpu"))
-    except KilnError:
-        if _adapter_kind() == "software":
-            return "webgpu"
-        raise
-    return "cpu"
+    if "cuda" in targets:
+        yield "cuda"
+    later = []
+    for name in (name for name in WGSL_DEVICES if name in targets):
+        if may_have_gpu() and _has_hardware(name):
+            yield name
+        else:
+            later.append(name)
+    if "cpu" in targets:
+        yield "cpu"
+    yield from later
 
 
 def may_have_gpu() -> bool:
@@ -67,8 +91,8 @@ def may_have_gpu() -> bool:
     return sys.platform != "linux" or any(node.name.startswith(GPU_NODES) for node in Path("/dev").iterdir())
 
 
-def _adapter_kind() -> str | None:
+def _has_hardware(name: str) -> bool:
     from kilnlm.devices.webgpu import find_adapter, is_software
 
-    adapter = find_adapter()
-    return adapter and ("software" if is_software(adapter) else "hardware")
+    adapter = find_adapter(name)
+    return adapter is not None and not is_software(adapter)

@@ -1,15 +1,20 @@
 """What the engine asks of a device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kilnlm.plan import Stage
+from kilnlm.errors import KilnError
+from kilnlm.plan import Kernel, Launch, Program, Stage
 
 Tensors = Callable[[str], NDArray[np.uint8]]
 """The bytes of a stored tensor, by name."""
+
+
+class NoDeviceError(KilnError):
+    """This machine lacks the device, its driver or its extra. `auto` moves on without a word."""
 
 
 class Call(NamedTuple):
@@ -22,7 +27,7 @@ class Call(NamedTuple):
 
 class Device(Protocol):
     name: str
-    """The target that it runs: `cpu` or `webgpu`."""
+    """The target that it runs."""
     description: str
     """The hardware, for people."""
     asynchronous: bool
@@ -39,3 +44,26 @@ class Device(Protocol):
 
     def close(self) -> None:
         """Release the device's memory and threads."""
+
+
+class Gpu(Device, Protocol):
+    """What `devices.startup` and the tuner ask besides. Everything takes effect in the order of the calls."""
+
+    identity: str
+    """The adapter and its driver, for people and as the key of what was chosen."""
+    features: frozenset[str]
+    """What a variant's `needs` are held against."""
+    software: bool
+
+    def load(self, kernels: Mapping[str, Kernel]) -> dict[str, str]:
+        """Compile those that are not loaded yet. Returns the reason for each one that the driver refuses."""
+
+    def write(self, buffer: str, offset: int, data: NDArray[np.uint8]) -> None: ...
+
+    def clear(self, buffer: str) -> None: ...
+
+    def run(self, state: NDArray[np.int32], launches: Sequence[Launch], rows: int) -> float:
+        """Write the state buffer, run the launches and wait. Returns their seconds, without the host's preparation."""
+
+    def bind(self, stages: Mapping[Stage, Sequence[Program]]) -> None:
+        """Make these the programs that `submit` runs. Kernels that they do not launch may be dropped."""

@@ -1,7 +1,9 @@
-"""Replays a plan through `wgpu`. Pipelines and bind groups are all made at load."""
+"""Replays a `webgpu`, `vulkan` or `metal` plan through `wgpu`. Pipelines and bind groups are all made at load."""
 
+import platform
+import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
@@ -10,10 +12,16 @@ import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
-from kilnlm.devices.base import Call, Tensors
+from kilnlm.devices.base import Call, NoDeviceError, Tensors
+from kilnlm.devices.startup import start, too_little_memory
 from kilnlm.errors import KilnError
-from kilnlm.plan import STATE, Buffer, Kernel, Launch, Plan
+from kilnlm.plan import F16, LARGE_WORKGROUP, PACKED_DOT, STATE, SUBGROUPS, Kernel, Launch, Plan, Program, Stage
 
+BACKENDS = {"vulkan": "Vulkan", "metal": "Metal"}
+# By wgpu's names for them.
+OPTIONAL_FEATURES = {"shader-f16": F16, "subgroup": SUBGROUPS}
+# Best first.
+ADAPTER_TYPES = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 # A read stays valid while two more are queued.
 STAGING_BUFFERS = 3
 
@@ -21,8 +29,17 @@ STAGING_BUFFERS = 3
 _recent_mappings = deque[Any](maxlen=64)
 
 
+Bound = tuple[Any, Any, Launch]
+"""A launch, after its pipeline and its bind group."""
+
+
 @cache
-def find_adapter() -> Any | None:
+def find_adapter(target: str = "webgpu") -> Any | None:
+    if target in BACKENDS:
+        adapters = [
+            each for each in wgpu.gpu.enumerate_adapters_sync() if each.info["backend_type"] == BACKENDS[target]
+        ]
+        return next((each for kind in ADAPTER_TYPES for each in adapters if each.info["adapter_type"] == kind), None)
     try:
         return wgpu.gpu.request_adapter_sync(power_preference="high-performance")
     except RuntimeError:
@@ -33,64 +50,96 @@ def is_software(adapter: Any) -> bool:
     return bool(adapter.info["adapter_type"] == "CPU")
 
 
+def features_of(adapter: Any) -> frozenset[str]:
+    # wgpu compiles the packed dot product for every adapter, as plain arithmetic where there is no instruction.
+    features = {PACKED_DOT, *(ours for theirs, ours in OPTIONAL_FEATURES.items() if theirs in adapter.features)}
+    if adapter.limits["max-compute-workgroup-storage-size"] >= 32 * 2**10:
+        features.add(LARGE_WORKGROUP)
+    return frozenset(features)
+
+
 class WebGpuDevice:
-    name = "webgpu"
     asynchronous = True
 
-    def __init__(self, plan: Plan, tensors: Tensors, features: Sequence[str] = ()) -> None:
-        adapter = find_adapter()
+    def __init__(self, plan: Plan, tensors: Tensors, target: str = "webgpu", budget: float | None = None) -> None:
+        adapter = find_adapter(target)
         if adapter is None:
-            raise KilnError(
-                "No WebGPU adapter was found. Install a Vulkan, Metal or Direct3D 12 driver, or use the CPU."
-            )
-        self.description = adapter.info["device"] + (" (software adapter)" if is_software(adapter) else "")
-        self._device = adapter.request_device_sync(required_features=list(features))
-        self._staging: dict[str, list[Any]] = {}
+            kind, driver = BACKENDS.get(target, "WebGPU"), BACKENDS.get(target, "Vulkan, Metal or Direct3D 12")
+            remedy = "It needs a Mac" if target == "metal" else f"Install a {driver} driver"
+            raise NoDeviceError(f"No {kind} adapter was found. {remedy}, or use another device.")
+        info = adapter.info
+        self.name, self.software, self.features = target, is_software(adapter), features_of(adapter)
+        self.description = info["device"] + (" (software adapter)" if self.software else "")
+        # Metal names no driver, since it comes with the system.
+        driver = info["description"] or platform.platform(terse=True)
+        self.identity = f"{info['device']}, {info['backend_type']} {driver}, wgpu {wgpu.__version__}"
         try:
-            with ThreadPoolExecutor() as compilers:
-                pipelines = compilers.map(self._compile, plan["kernels"], plan["kernels"].values())
-                self._buffers = {name: self._create(buffer, tensors) for name, buffer in plan["buffers"].items()}
-                self._pipelines = dict(zip(plan["kernels"], pipelines, strict=True))
-            self._programs = {
-                stage: [[self._bind(launch) for launch in program["launches"]] for program in programs]
-                for stage, programs in plan["stages"].items()
-            }
-        except wgpu.GPUError as error:
-            megabytes = sum(buffer["bytes"] for buffer in plan["buffers"].values()) // 10**6
-            raise KilnError(f"{self.description} could not load the model ({megabytes} MB): {error}") from error
+            self._device = adapter.request_device_sync(required_features=adapter.features & OPTIONAL_FEATURES.keys())
+        except RuntimeError as error:
+            raise KilnError(f"{self.description} could not be opened: {error}") from error
+        self._buffers: dict[str, Any] = {}
+        self._staging: dict[str, list[Any]] = {}
+        self._pipelines: dict[str, tuple[Any, Any]] = {}
+        self._bind_groups: dict[tuple[str, ...], Any] = {}
+        self._programs: dict[Stage, list[list[Bound]]] = {}
+        try:
+            self._allocate(plan)
+            self.choices = start(self, plan, tensors, budget)
+        except BaseException as error:
+            self._release()
+            if isinstance(error, wgpu.GPUError):
+                raise KilnError(f"{self.description} could not load the model: {error}") from error
+            raise
 
     def submit(self, state: NDArray[np.int32], calls: Sequence[Call]) -> None:
-        self.execute(state, self.encode(calls))
+        work = ((self._programs[stage][program], rows) for stage, program, rows in calls)
+        self._execute(state, self._encode(work))
 
-    def encode(self, calls: Sequence[Call]) -> Iterator[Any]:
-        """Command buffers, each to be submitted on its own."""
+    def run(self, state: NDArray[np.int32], launches: Sequence[Launch], rows: int) -> float:
+        commands = list(self._encode([(map(self._bound, launches), rows)]))
+        started = time.perf_counter()
+        self._execute(state, commands)
+        self.read(STATE, 4)()
+        return time.perf_counter() - started
+
+    def load(self, kernels: Mapping[str, Kernel]) -> dict[str, str]:
+        def attempt(name: str) -> str | None:
+            try:
+                self._pipelines[name] = self._compile(name, kernels[name])
+            except wgpu.GPUError as error:
+                return " ".join(str(error).split())
+            return None
+
+        names = [name for name in kernels if name not in self._pipelines]
+        with ThreadPoolExecutor() as compilers:
+            return {name: reason for name, reason in zip(names, compilers.map(attempt, names), strict=True) if reason}
+
+    def bind(self, stages: Mapping[Stage, Sequence[Program]]) -> None:
+        self._programs = {
+            stage: [list(map(self._bound, program["launches"])) for program in programs]
+            for stage, programs in stages.items()
+        }
+        self._bind_groups.clear()
+        # What tuning read back is not read again.
+        self._staging.clear()
+
+    def write(self, buffer: str, offset: int, data: NDArray[np.uint8]) -> None:
+        self._device.queue.write_buffer(self._buffers[buffer], offset, data)
+        # Hands the upload over, so that its staging memory is freed as loading goes on.
+        self._device.queue.submit([])
+
+    def clear(self, buffer: str) -> None:
         encoder = self._device.create_command_encoder()
-        compute = encoder.begin_compute_pass()
-        for stage, program, rows in calls:
-            for pipeline, bind_group, launch in self._programs[stage][program]:
-                compute.set_pipeline(pipeline)
-                compute.set_bind_group(0, bind_group)
-                compute.dispatch_workgroups(launch["groups"], -(-rows // launch["rows_per_group"]))
-                if launch.get("ends_submit"):
-                    compute.end()
-                    yield encoder.finish()
-                    encoder = self._device.create_command_encoder()
-                    compute = encoder.begin_compute_pass()
-        compute.end()
-        yield encoder.finish()
-
-    def execute(self, state: NDArray[np.int32], commands: Iterable[Any]) -> None:
-        self._device.queue.write_buffer(self._buffers[STATE], 0, state)
-        for command_buffer in commands:
-            self._device.queue.submit([command_buffer])
+        encoder.clear_buffer(self._buffers[buffer])
+        self._device.queue.submit([encoder.finish()])
 
     def read(self, buffer: str, size: int) -> Callable[[], bytes]:
         source = self._buffers[buffer]
         ring = self._staging.setdefault(buffer, [])
         staging = ring.pop(0) if len(ring) == STAGING_BUFFERS else None
         # An unfinished read leaves its buffer mapped, and wgpu aborts the process if such a one is used again.
-        if staging is None or staging.map_state != "unmapped":
-            staging = self._device.create_buffer(size=source.size, usage="MAP_READ|COPY_DST")
+        if staging is None or staging.map_state != "unmapped" or staging.size < size:
+            staging = self._device.create_buffer(size=size, usage="MAP_READ|COPY_DST")
         ring.append(staging)
         encoder = self._device.create_command_encoder()
         encoder.copy_buffer_to_buffer(source, 0, staging, 0, size)
@@ -110,19 +159,50 @@ class WebGpuDevice:
 
     def close(self) -> None:
         self.read(STATE, 4)()
+        self._release()
+
+    def _release(self) -> None:
         for buffer in [*self._buffers.values(), *(staging for ring in self._staging.values() for staging in ring)]:
             buffer.destroy()
 
-    def _create(self, described: Buffer, tensors: Tensors) -> Any:
-        size, filled, offset = described["bytes"], bool(described["tensors"]), 0
-        buffer = self._device.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
-        for data in map(tensors, described["tensors"]):
-            self._device.queue.write_buffer(buffer, offset, data)
-            offset += data.nbytes
-        if filled:
-            # Hands the upload over, so that its staging memory is freed as loading goes on.
-            self._device.queue.submit([])
-        return buffer
+    def _allocate(self, plan: Plan) -> None:
+        limit = min(self._device.limits[name] for name in ("max-storage-buffer-binding-size", "max-buffer-size"))
+        for name, buffer in plan["buffers"].items():
+            if buffer["bytes"] > limit:
+                raise KilnError(
+                    f"{self.description} binds at most {limit // 10**6:,} MB at once, and {name} takes "
+                    f"{-(-buffer['bytes'] // 10**6):,} MB. Compile the model with a shorter --context."
+                )
+            try:
+                self._buffers[name] = self._device.create_buffer(
+                    size=buffer["bytes"], usage="STORAGE|COPY_SRC|COPY_DST"
+                )
+            except wgpu.GPUError as error:
+                # wgpu cannot be asked what is free, but this much was.
+                free = sum(each.size for each in self._buffers.values())
+                raise too_little_memory(self.description, plan, free) from error
+
+    def _encode(self, work: Iterable[tuple[Iterable[Bound], int]]) -> Iterator[Any]:
+        """Command buffers, each to be submitted on its own."""
+        encoder = self._device.create_command_encoder()
+        compute = encoder.begin_compute_pass()
+        for launches, rows in work:
+            for pipeline, bind_group, launch in launches:
+                compute.set_pipeline(pipeline)
+                compute.set_bind_group(0, bind_group)
+                compute.dispatch_workgroups(launch["groups"], -(-rows // launch["rows_per_group"]))
+                if launch.get("ends_submit"):
+                    compute.end()
+                    yield encoder.finish()
+                    encoder = self._device.create_command_encoder()
+                    compute = encoder.begin_compute_pass()
+        compute.end()
+        yield encoder.finish()
+
+    def _execute(self, state: NDArray[np.int32], commands: Iterable[Any]) -> None:
+        self._device.queue.write_buffer(self._buffers[STATE], 0, state)
+        for command_buffer in commands:
+            self._device.queue.submit([command_buffer])
 
     def _compile(self, name: str, kernel: Kernel) -> tuple[Any, Any]:
         entries = [
@@ -134,16 +214,21 @@ class WebGpuDevice:
             for index, writes in enumerate(kernel["writes"])
         ]
         layout = self._device.create_bind_group_layout(entries=entries)
+        # wgpu has the subgroup built-ins, but refuses the line that the standard asks for.
+        source = kernel["source"].replace("enable subgroups;", "")
         pipeline = self._device.create_compute_pipeline(
             layout=self._device.create_pipeline_layout(bind_group_layouts=[layout]),
-            compute={"module": self._device.create_shader_module(code=kernel["source"]), "entry_point": name},
+            compute={"module": self._device.create_shader_module(code=source), "entry_point": name},
         )
         return pipeline, layout
 
-    def _bind(self, launch: Launch) -> tuple[Any, Any, Launch]:
+    def _bound(self, launch: Launch) -> Bound:
         pipeline, layout = self._pipelines[launch["kernel"]]
-        entries = [
-            {"binding": index, "resource": {"buffer": self._buffers[name]}}
-            for index, name in enumerate(launch["buffers"])
-        ]
-        return pipeline, self._device.create_bind_group(layout=layout, entries=entries), launch
+        key = launch["kernel"], *launch["buffers"]
+        if key not in self._bind_groups:
+            entries = [
+                {"binding": index, "resource": {"buffer": self._buffers[name]}}
+                for index, name in enumerate(launch["buffers"])
+            ]
+            self._bind_groups[key] = self._device.create_bind_group(layout=layout, entries=entries)
+        return pipeline, self._bind_groups[key], launch

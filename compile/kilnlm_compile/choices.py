@@ -1,0 +1,54 @@
+"""Writes down the choices that a plan leaves to the device: each operator's variants, its check, and how to time it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from kilnlm import plan
+from kilnlm_compile.graph import Kernel, Resources
+from kilnlm_compile.kernels.builder import Template
+from kilnlm_compile.kernels.state import Heads
+from kilnlm_compile.reference import attention_check, product_check
+from kilnlm_compile.variants import Product, Variant
+
+# Attention is checked over enough keys for several rounds and splits, which costs less for one token than for many.
+CHECK_DEPTH, BATCH_CHECK_DEPTH = 600, 70
+TIMING_DEPTH = 2048
+
+
+@dataclass(frozen=True)
+class Choice:
+    work: Product | Heads
+    variants: Sequence[Variant]
+    rows: int
+    context: int
+
+    def describe(
+        self, resources: Resources, kernel: Callable[[Template, tuple[str, ...], int], Kernel], key_run: int
+    ) -> plan.Choice:
+        variants: list[plan.Variant] = []
+        for variant in self.variants:
+            # The first variant's temporaries are planned with its program's. The others share a few spare buffers.
+            spare = {role: f"scratch.{index}" for index, role in enumerate(variant.temporaries) if variants}
+            for role, name in spare.items():
+                resources.reserve(name, 4 * variant.temporaries[role])
+            launches = []
+            for step in variant.steps:
+                roles = {plan.STATE: plan.STATE, **step.roles}
+                bindings = tuple(sorted(roles))
+                buffers = [spare.get(roles[binding], roles[binding]) for binding in bindings]
+                launches.append(
+                    resources.launch(kernel(step.template, bindings, step.first_row), step.first_row, buffers)
+                )
+            variants.append({"name": variant.name, "needs": list(variant.needs), "launches": launches})
+        rows = min(self.rows, self.context)
+        depth = min((self.context - rows) // 2, TIMING_DEPTH) if isinstance(self.work, Heads) else 0
+        return {"variants": variants, "rows": rows, "depth": depth, "check": self._check(key_run)}
+
+    def _check(self, key_run: int) -> plan.Check:
+        # Nearly a whole tile of tokens, and more than one.
+        tile = max(step.template.grid[1] for variant in self.variants for step in variant.steps)
+        tokens = min(max(tile - 1, 2), self.rows, self.context)
+        if isinstance(self.work, Product):
+            return product_check(self.work, tokens, key_run)
+        depth = min(CHECK_DEPTH if tokens <= 2 else BATCH_CHECK_DEPTH, self.context - tokens)
+        return attention_check(self.work, tokens, depth, key_run)

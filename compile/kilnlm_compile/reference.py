@@ -1,0 +1,166 @@
+"""Works out the check that a runtime puts a variant through: seeded inputs, and a few of the results they must give."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kilnlm import plan
+from kilnlm.tuning.check import fill_words
+from kilnlm_compile.formats import GROUP, TILE, Quantized
+from kilnlm_compile.kernels.epilogues import Residual, RotateAndCache, Store, SwiGlu
+from kilnlm_compile.kernels.state import PAGE, Heads
+from kilnlm_compile.kernels.vectors import LOG2_E
+from kilnlm_compile.variants import Product
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+
+SAMPLES = 24
+# The error that a sum may have, as a share of its usual size. Rounding activations to int8 costs an eighth of this.
+LEEWAY = 0.04
+# As f16 values or scales these are 2^-7 to 2^-3, and as codes they leave all but three bits of sixteen to chance.
+WEIGHT_BITS = 0x8FFF8FFF, 0x20002000
+# From a half to two, either sign.
+CACHE_BITS = 0x87FF87FF, 0x38003800
+HADAMARD = (-1.0) ** np.bitwise_count(np.arange(GROUP)[:, None] & np.arange(GROUP))
+
+
+@dataclass(frozen=True)
+class _Output:
+    """What an epilogue writes to one buffer: where, and its values as a function of the product's sums."""
+
+    role: str
+    at: Indices
+    values: Callable[[Floats], Floats]
+
+
+class _Inputs:
+    def __init__(self) -> None:
+        self.fills: list[plan.Fill] = []
+
+    def words(self, role: str, at: int, count: int, keep: int, force: int) -> NDArray[np.uint32]:
+        self.fills.append({"buffer": role, "at": at, "words": count, "keep": keep, "force": force})
+        return fill_words(self.fills[-1], len(self.fills) - 1)
+
+    def floats(self, role: str, rows: int, width: int, size: float = 1.0) -> Floats:
+        """Of either sign, and within a factor of four of `size`."""
+        exponent = 126 + 2 * round(float(np.log2(size)) / 2)
+        words = self.words(role, 0, rows * width, 0x80FFFFFF, exponent << 23)
+        return words.view(np.float32).astype(np.float64).reshape(rows, width)
+
+    def cache(self, heads: Heads, tokens: int) -> NDArray[np.float16]:
+        return self.words("cache", 0, -(-tokens // PAGE) * heads.page_halves // 2, *CACHE_BITS).view(np.float16)
+
+
+def product_check(work: Product, tokens: int, key_run: int) -> plan.Check:
+    """Only a few tiles of the matrix are filled, so the check is quick at any size."""
+    inputs, input = _Inputs(), work.input
+    x = inputs.floats("x", tokens, input.columns)
+    if input.norm_eps is not None:
+        x /= np.sqrt((x**2).mean(1, keepdims=True) + input.norm_eps)
+    if input.has_gain:
+        x *= inputs.floats("gain", 1, input.columns, 1 / 16)
+    if input.rotated:
+        x = (x.reshape(-1, GROUP) @ HADAMARD).reshape(x.shape)
+    rows, weights = _some_rows(inputs, work)
+    sums, size = x @ weights.T, float(np.sqrt((x**2).mean() * (weights**2).sum(1).max()))
+
+    rng, expected = np.random.default_rng(0), []
+    errors = rng.choice([-LEEWAY * size, LEEWAY * size], (8, *sums.shape))
+    for output in _outputs(inputs, work, tokens, rows, size, key_run):
+        chosen, values = _sample(output.at.size), output.values(sums)
+        tolerance = max(np.abs(output.values(sums + error) - values).flat[chosen].max() for error in errors)
+        expected.append(_expected(output.role, output.at.flat[chosen], values.flat[chosen], tolerance))
+    return {"rows": tokens, "depth": 0, "fills": inputs.fills, "expected": expected}
+
+
+def attention_check(heads: Heads, tokens: int, depth: int, key_run: int) -> plan.Check:
+    inputs = _Inputs()
+    queries = inputs.floats("queries", tokens, heads.width, 1.5 / heads.dim**0.5).reshape(tokens, -1, heads.dim)
+    cache = inputs.cache(heads, depth + tokens)
+    inputs.floats("out", tokens, heads.width)
+    at, values = _sample(queries.size), []
+    for token, head, dim in zip(*np.unravel_index(at, queries.shape), strict=True):
+        positions, kv_head = np.arange(depth + token + 1), head // heads.group
+        keys = cache[_cache_at(heads, positions[:, None], kv_head, np.arange(heads.dim), key_run)]
+        shares = 2 ** (keys.astype(np.float64) @ queries[token, head])
+        values.append(shares @ cache[_cache_at(heads, positions, heads.kv + kv_head, dim, key_run)] / shares.sum())
+    expected = _expected("out", at, np.array(values), LEEWAY * float(np.std(values)))
+    return {"rows": tokens, "depth": depth, "fills": inputs.fills, "expected": [expected]}
+
+
+def _some_rows(inputs: _Inputs, work: Product) -> tuple[Indices, Floats]:
+    """Fill the first, middle and last tile of each part, and the first that holds keys."""
+    tile_words = work.input.groups * work.format.block_words
+    rows, weights = [], []
+    for index, part in enumerate(work.parts):
+        wanted = {0, len(part) // 2 | TILE, len(part) - 1}
+        if isinstance(work.epilogue, RotateAndCache):
+            wanted.add(work.epilogue.heads.width - part.start)
+        for tile in sorted({row // TILE for row in wanted if 0 <= row < len(part)}):
+            words = inputs.words(f"weights.{index}", tile * tile_words, tile_words, *WEIGHT_BITS)
+            rows.append(part[tile * TILE : (tile + 1) * TILE])
+            weights.append(Quantized.unpack(work.format, words.reshape(1, -1, work.format.block_words)).values())
+            weights[-1] = weights[-1][: len(rows[-1])]
+    return np.concatenate(rows), np.concatenate(weights).astype(np.float64)
+
+
+def _outputs(inputs: _Inputs, work: Product, tokens: int, rows: Indices, size: float, key_run: int) -> list[_Output]:
+    token = np.arange(tokens)[:, None]
+    match work.epilogue:
+        case Store(stride) | Residual(stride):
+            earlier = inputs.floats("out", tokens, stride, size)[:, rows] * isinstance(work.epilogue, Residual)
+            return [_Output("out", token * stride + rows, lambda sums: earlier + sums)]
+        case SwiGlu(width):
+            inputs.floats("out", tokens, width, size)
+            return [_Output("out", token * width + rows[::2] // 2, _swiglu)]
+        case RotateAndCache(heads):
+            inputs.floats("out", tokens, heads.width, size)
+            inputs.cache(heads, tokens)
+            table = inputs.floats("rotations", tokens, 2 * heads.dim)
+            head, dim = np.divmod(rows, heads.dim)
+            is_query, is_value = head < heads.queries, head >= heads.queries + heads.kv
+
+            def rotated(sums: Floats) -> Floats:
+                partners = sums[:, np.arange(len(rows)) ^ 1]
+                return np.where(is_value, sums, sums * table[:, dim] + partners * table[:, heads.dim + dim])
+
+            scale, cached = LOG2_E / heads.dim**0.5, _cache_at(heads, token, head - heads.queries, dim, key_run)
+            return [
+                _Output("out", token * heads.width + rows[is_query], lambda sums: rotated(sums)[:, is_query] * scale),
+                _Output("cache", cached[:, ~is_query], lambda sums: rotated(sums)[:, ~is_query]),
+            ]
+
+
+def _swiglu(sums: Floats) -> Floats:
+    gate, up = sums[:, ::2], sums[:, 1::2]
+    activated: Floats = gate * (1 + np.tanh(gate / 2)) / 2 * up
+    return activated
+
+
+def _cache_at(heads: Heads, position: Indices, head: Indices, dim: Indices, key_run: int) -> Indices:
+    """Offsets in halves, with pages in order. Heads count through the keys and then through the values."""
+    page, slot = np.divmod(position, PAGE)
+    key = heads.keys_at(page, head) + (dim // key_run * PAGE + slot) * key_run + dim % key_run
+    value = heads.values_at(page, head - heads.kv) + slot * heads.dim + dim
+    at: Indices = np.where(head < heads.kv, key, value)
+    return at
+
+
+def _sample(count: int) -> Indices:
+    """The two ends, where tiles are cut short, and some between."""
+    return np.unique([0, count - 1, *np.random.default_rng(0).permutation(count)[: SAMPLES - 2]])
+
+
+def _expected(role: str, at: Indices, values: Floats, tolerance: float) -> plan.Expected:
+    # Values are stored as multiples of a small step, which keeps the plan short.
+    step = float(f"{tolerance / plan.CHECK_STEPS:.1e}")
+    return {
+        "buffer": role,
+        "half": role == "cache",
+        "at": at.tolist(),
+        "step": step,
+        "values": np.rint(values / step).astype(int).tolist(),
+    }

@@ -1,0 +1,1 @@
+"""Chooses among a plan's kernel variants on the device that will run them."""

@@ -1,0 +1,62 @@
+"""Remembers what was chosen for a plan, on each adapter and driver."""
+
+import contextlib
+import hashlib
+import json
+from pathlib import Path
+from typing import TypedDict
+
+from kilnlm.devices.base import Gpu
+from kilnlm.errors import KilnError
+from kilnlm.jsonfile import json_bytes, read_json
+from kilnlm.plan import Plan
+from kilnlm.tuning.tuner import Outcome, usable
+from kilnlm.user_cache import cache_folder, keep
+
+
+class Record(TypedDict):
+    device: str
+    choices: dict[str, Outcome]
+
+
+def remember(gpu: Gpu, plan: Plan, outcomes: dict[str, Outcome]) -> None:
+    keep(_path(gpu, plan), json_bytes(Record(device=gpu.identity, choices=outcomes)))
+
+
+def recall(gpu: Gpu, plan: Plan) -> dict[str, Outcome] | None:
+    """Nothing, unless there is a record that makes sense for this plan and device."""
+    record = _read(_path(gpu, plan))
+    if record is None or record["choices"].keys() != plan["choices"].keys():
+        return None
+    for name, outcome in record["choices"].items():
+        allowed = {variant["name"] for variant in usable(plan["choices"][name], gpu)}.difference(outcome["wrong"])
+        if outcome["variant"] not in allowed:
+            return None
+    return record["choices"]
+
+
+def records_of(plan: Plan) -> list[Record]:
+    """One for each device that has loaded the plan. No device is opened."""
+    with contextlib.suppress(OSError):
+        return list(filter(None, map(_read, sorted(_folder(plan).glob("*.json")))))
+    return []
+
+
+def _read(path: Path) -> Record | None:
+    with contextlib.suppress(KilnError):
+        record: Record = read_json(path, Record)
+        return record
+    return None
+
+
+def _path(gpu: Gpu, plan: Plan) -> Path:
+    return _folder(plan) / f"{_digest(gpu.identity, sorted(gpu.features))}.json"
+
+
+def _folder(plan: Plan) -> Path:
+    # Models of one shape have the same kernels, and so share their choices.
+    return cache_folder() / "choices" / _digest(plan["kernels"], plan.get("choices"))
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
