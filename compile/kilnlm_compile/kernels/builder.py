@@ -134,6 +134,10 @@ class Builder(ABC):
             return self._scope(lambda body: body)
         return self._scope(lambda body: tirx.IfThenElse(tirx.convert(condition), body, None))
 
+    def accumulate(self, name: str, index: Expr, value: Expr) -> None:
+        """Add to an element of a bound buffer that no other thread touches."""
+        self.buffer(name, str(value.ty.dtype))[index] += value
+
     def across_lanes(self, combine: Combine, value: Expr, down_to: int = 1) -> Expr:
         while (lanes := lanes_of(value)) > down_to:
             value = self.let(value)

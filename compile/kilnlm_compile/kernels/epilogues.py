@@ -36,7 +36,7 @@ class Residual:
     name = "residual"
 
     def apply(self, k: Builder, token: Expr, row: Expr, value: Expr) -> None:
-        k.buffer("out", str(value.ty.dtype))[k.let((token * self.stride + row) // lanes_of(value))] += value
+        k.accumulate("out", k.let((token * self.stride + row) // lanes_of(value)), value)
 
 
 @dataclass(frozen=True)
