@@ -166,6 +166,7 @@ def sampling(rig, tokens, *, size):
         (9, 40, 0.8),
         (9, 0, 0),
     ]
+    rig.ops.stage = "sample"
     rig.place([(17, tokens)])
     count = rig.state[plan.OUTPUT_COUNT] = len(rig.outputs)
     logits = rig.normal(count, padded(size)) * 3
