@@ -6,6 +6,7 @@ import gzip
 import pickle
 import sys
 import tempfile
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,10 @@ def open_device(bundle, case, folder):
     def tensors(name):
         return case["contents"][name].reshape(-1).view(np.uint8).copy()
 
+    if bundle.get("target") == "cuda":
+        from kilnlm.devices.cuda import CudaDevice
+
+        return CudaDevice(case["plan"], tensors)
     if "library" not in bundle:
         from kilnlm.devices.webgpu import WebGpuDevice
 
@@ -48,6 +53,18 @@ def check(bundle, case, folder):
         device.close()
 
 
+@contextmanager
+def warmed(bundle, folder):
+    """CUDA is slow to start and to compile, so one device keeps it started and compiles everything in parallel."""
+    if bundle.get("target") != "cuda":
+        yield
+        return
+    cases = list(bundle["cases"].values())
+    with closing(open_device(bundle, cases[0], folder)) as device:
+        device.load({name: kernel for case in cases for name, kernel in case["plan"]["kernels"].items()})
+        yield
+
+
 def main(paths):
     passed = failed = 0
     for path in paths:
@@ -55,7 +72,7 @@ def main(paths):
         if not runs_here(bundle):
             print(f"{path}: not for this processor")
             continue
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, warmed(bundle, folder):
             for name, case in bundle["cases"].items():
                 try:
                     check(bundle, case, folder)

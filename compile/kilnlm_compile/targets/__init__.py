@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from importlib import import_module
 
 from kilnlm.errors import KilnError
 from kilnlm_compile.spec import Spec
@@ -27,12 +26,12 @@ def build_target(
 ) -> dict[str, bytes]:
     """The target's files, by their paths in the artifact."""
     # TVM takes seconds to import, which a refused request should not wait for.
-    from kilnlm_compile.targets import cpu, webgpu
+    from kilnlm_compile.targets import cpu, cuda, webgpu
 
     if name == "cpu":
         plan, files = cpu.build(spec, weights, context, platforms)
     elif name == "cuda":
-        plan, files = import_module("kilnlm_compile.targets.cuda").build(spec, weights, context), {}
+        plan, files = cuda.build(spec, weights, context), {}
     else:
-        plan, files = webgpu.build(spec, weights, context), {}
+        plan, files = webgpu.build(spec, weights, context, name), {}
     return files | {f"{name}/plan.json": json.dumps(plan, separators=(",", ":")).encode()}

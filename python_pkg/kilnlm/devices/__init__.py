@@ -3,7 +3,6 @@
 import logging
 import sys
 from collections.abc import Iterator
-from importlib import import_module
 from pathlib import Path
 
 from kilnlm.artifact import Artifact
@@ -53,7 +52,9 @@ def _open(artifact: Artifact, name: str, threads: int | None, portable: bool) ->
         # Its programs hold the portable variants already.
         plan.pop("choices", None)
     if name == "cuda":
-        return import_module("kilnlm.devices.cuda").CudaDevice(plan, artifact.tensor), plan
+        from kilnlm.devices.cuda import CudaDevice
+
+        return CudaDevice(plan, artifact.tensor), plan
     from kilnlm.devices.webgpu import WebGpuDevice
 
     return WebGpuDevice(plan, artifact.tensor, name), plan
