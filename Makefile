@@ -4,7 +4,7 @@ PYTHON ?= python3
 PORT ?= 8000
 RUN = PATH="$(CURDIR)/.venv/bin:$$PATH"
 
-.PHONY: demo test check web arm64
+.PHONY: demo test check web arm64 gpu-bundle gpu-check
 .NOTPARALLEL:
 
 demo: web
@@ -24,6 +24,14 @@ check: .venv/test.installed node_modules/.package-lock.json
 arm64: .venv/test.installed
 	$(RUN) python tests/kernels/arm64_python.py
 
+# A folder that needs neither TVM nor a network. GPU_PYTHON is the version on the machine that will run it.
+gpu-bundle: .venv/demo.installed
+	$(RUN) python benchmarks/gpu_check/bundle.py build/gpu-check $(if $(GPU_PYTHON),--python-version $(GPU_PYTHON))
+
+# Where the folder was brought in and the compiler is not set up, it runs as it is.
+gpu-check: $(if $(wildcard .venv/demo.installed),gpu-bundle,$(if $(wildcard build/gpu-check),,gpu-bundle))
+	$(RUN) $(PYTHON) build/gpu-check
+
 web: node_modules/.package-lock.json
 	$(RUN) npm run build
 
@@ -35,7 +43,7 @@ node_modules/.package-lock.json: package-lock.json | .venv/demo.installed
 	touch $@
 
 .venv/test.installed: pyproject.toml | .venv/bin/pip
-	$(RUN) pip install --editable ".[compile,web,test]"
+	$(RUN) pip install --editable ".[compile,cuda,web,test]"
 	touch $@ .venv/demo.installed
 
 .venv/bin/pip:

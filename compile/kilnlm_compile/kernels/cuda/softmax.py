@@ -116,7 +116,7 @@ class Softmax:
             )
             for first in range(0, len(eights), 2):
                 right = [
-                    k.interleave_halves(*(lane(value, within // 2) for value in pair[band]), within % 2)
+                    k.interleave_halves(lane(pair[band][0], within // 2), lane(pair[band][1], within // 2), within % 2)
                     for pair in value_words[first : first + 2]
                 ]
                 product = k.mma(self._left([row[first : first + 2] for row in shares]), right, product)
