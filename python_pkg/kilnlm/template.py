@@ -1,7 +1,7 @@
 """Turns chat messages into a prompt through the model's own Jinja template."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -21,16 +21,7 @@ ROLES = ("system", "user", "assistant")
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str], tokenizer: Tokenizer) -> None:
-        # The dialect that transformers defines, which model authors write for.
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        helpers = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
-        try:
-            self._template = environment.from_string(source, helpers | dict(special_tokens))
-        except TemplateError as error:
-            raise KilnError(f"The model's chat template is not valid: {error}") from error
+        self._render = compile_template(source, special_tokens)
         self._tokenizer = tokenizer
 
     def render(self, messages: Sequence[Message]) -> str:
@@ -42,11 +33,26 @@ class ChatTemplate:
         escaped = [{**turn, "content": self._tokenizer.escape(turn["content"])} for turn in _check_messages(messages)]
         return self._tokenizer.encode_escaped(self._render(escaped))
 
-    def _render(self, messages: Sequence[Message]) -> str:
+
+def compile_template(source: str, special_tokens: Mapping[str, str]) -> Callable[[Sequence[Message]], str]:
+    # The dialect that transformers defines, which model authors write for.
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    helpers = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
+    try:
+        template = environment.from_string(source, helpers | dict(special_tokens))
+    except TemplateError as error:
+        raise KilnError(f"The model's chat template is not valid: {error}") from error
+
+    def render(messages: Sequence[Message]) -> str:
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+            return template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
         except Exception as error:  # A template is a program, and can fail in any way that Python can.
             raise KilnError(f"The chat template refused these messages: {error}") from error
+
+    return render
 
 
 def _check_messages(messages: object) -> list[Message]:
