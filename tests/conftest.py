@@ -49,7 +49,9 @@ def real_checkpoint():
 
     @functools.cache
     def download(size="135M"):
-        return locate(hub_id(size)).weight_files()[0].parent
+        source = locate(hub_id(size))
+        source.generation(), source.tokenizer(), source.checkpoint(), source.config
+        return source.files.folder
 
     return download
 

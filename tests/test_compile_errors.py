@@ -122,7 +122,7 @@ def test_bad_option(tiny_checkpoint, refused, options, message):
 
 
 def test_model_that_is_no_folder(tiny_checkpoint, tmp_path, refused):
-    refused(tmp_path / "absent", "There is no folder .*absent")
+    refused(tmp_path / "absent", "There is no folder or file .*absent")
     refused(tiny_checkpoint / "model.safetensors", "is a file. Give the folder")
 
 

@@ -12,7 +12,8 @@ from kilnlm.errors import KilnError
 from kilnlm.user_cache import cache_folder
 from kilnlm_compile import progress
 from kilnlm_compile.pipeline import compile_model
-from kilnlm_compile.source import SMALL_FILES, locate
+from kilnlm_compile.readers.base import Source
+from kilnlm_compile.source import locate
 
 TOOLCHAIN = ("apache-tvm", "numpy", "tokenizers", "ziglang")
 
@@ -22,9 +23,9 @@ def compile_cached(model: str, quant: str) -> Path:
     source = locate(model)
     # Machines of different kinds may share a home folder.
     slot = cache_folder() / _digest(
-        source.hub_id or source.folder.resolve(), quant, platform.system(), platform.machine()
+        source.files.hub_id or source.files.folder.resolve(), source.name, quant, platform.system(), platform.machine()
     )
-    folder = slot / _digest(_compiler_state(), _checkpoint_state(source.folder, source.hub_id)) / source.name
+    folder = slot / _digest(_compiler_state(), _checkpoint_state(source)) / source.name
     try:
         Artifact.open(folder)
     except KilnError:
@@ -36,12 +37,11 @@ def compile_cached(model: str, quant: str) -> Path:
     return folder
 
 
-def _checkpoint_state(folder: Path, hub_id: str | None) -> object:
-    if hub_id:
-        return folder.name  # The commit.
+def _checkpoint_state(source: Source) -> object:
+    if source.files.hub_id:
+        return source.files.folder.name  # The commit.
     # Hashing gigabytes would cost more than loading them. Unlike the modification time, no copy preserves `st_ctime`.
-    files = sorted(path for path in folder.iterdir() if path.name in SMALL_FILES or path.suffix == ".safetensors")
-    return [(path.name, (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in files]
+    return [(path.name, (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in source.inputs()]
 
 
 def _compiler_state() -> object:

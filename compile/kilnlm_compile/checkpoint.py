@@ -1,40 +1,74 @@
-"""Reads rows of a checkpoint's tensors from safetensors files."""
+"""A checkpoint's tensors under transformers' names, read a few rows at a time, whatever the format of their files."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (Importing it teaches NumPy bfloat16.)
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from kilnlm.errors import KilnError
-from kilnlm_compile.formats import MAX_HALF
+from kilnlm_compile.formats import MAX_HALF, Format
 
 DTYPES = ("BF16", "F16", "F32")
-LFS_POINTER = b"version https://git-lfs"
+
+Loader = Callable[[int, int], NDArray[Any]]
+"""Gives the rows from a start to a stop."""
+
+
+@dataclass(frozen=True)
+class Codes:
+    """A matrix that is stored in one of kilnlm's formats: signed codes, and a scale for each group of them."""
+
+    format: Format
+    codes: "StoredTensor"
+    scales: "StoredTensor"
 
 
 @dataclass(frozen=True)
 class StoredTensor:
     path: Path
     name: str
+    """As its file has it."""
     dtype: str
     shape: tuple[int, ...]
+    load: Loader
+    coded: Codes | None = None
 
     def read(self, start: int, stop: int) -> NDArray[np.float32]:
-        # Mapped pages count as the process's memory until the file is closed, so each read opens it anew.
-        with _open(self.path) as file:
-            values: NDArray[np.float32] = file.get_slice(self.name)[start:stop].astype(np.float32, copy=False)
+        # Whatever a loader's arithmetic makes of bad numbers is reported below.
+        with np.errstate(all="ignore"):
+            values = self.load(start, stop).astype(np.float32, copy=False)
         peak = np.maximum(values.max(), -values.min())
         if not np.isfinite(peak):
             raise self.error("holds NaN or infinity")
         if peak > MAX_HALF:
             raise self.error(f"holds a value of size {peak:g}, which overflows f16")
         return values
+
+    def whole(self) -> NDArray[np.float32]:
+        return self.read(0, self.shape[0])
+
+    def select(self, rows: NDArray[np.intp]) -> "StoredTensor":
+        """These rows, in this order."""
+
+        def load(start: int, stop: int) -> NDArray[Any]:
+            wanted = rows[start:stop]
+            return np.take(self.load(wanted.min(), wanted.max() + 1), wanted - wanted.min(), axis=0)
+
+        coded = self.coded and Codes(self.coded.format, self.coded.codes.select(rows), self.coded.scales.select(rows))
+        return replace(self, shape=(len(rows), *self.shape[1:]), load=load, coded=coded)
+
+    def plus(self, addend: Loader) -> "StoredTensor":
+        return replace(self, load=lambda start, stop: self.read(start, stop) + addend(start, stop), coded=None)
+
+    def expect(self, shape: tuple[int, ...], described_by: str) -> "StoredTensor":
+        if self.dtype not in DTYPES:
+            raise self.error(f"is {self.dtype}, and kilnlm reads {', '.join(DTYPES)}")
+        if self.shape != shape:
+            raise self.error(f"has shape {list(self.shape)}, but {described_by} implies {list(shape)}")
+        return self
 
     def error(self, problem: str) -> KilnError:
         return KilnError(f"{self.path}: tensor {self.name} {problem}.")
@@ -43,46 +77,18 @@ class StoredTensor:
 class Checkpoint:
     """Hands out tensors by name, and remembers which were asked for."""
 
-    def __init__(self, files: Sequence[Path]) -> None:
-        self._tensors: dict[str, StoredTensor] = {}
+    def __init__(self, tensors: Mapping[str, StoredTensor], where: Path, described_by: str) -> None:
+        self.tensors, self.where, self.described_by = tensors, where, described_by
         self._taken: set[str] = set()
-        self._where = files[0] if len(files) == 1 else files[0].parent
-        for path in files:
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118
-                    view = file.get_slice(name)
-                    tensor = StoredTensor(path, name, view.get_dtype(), tuple(view.get_shape()))
-                    if name in self._tensors:
-                        raise tensor.error(f"is also in {self._tensors[name].path.name}")
-                    self._tensors[name] = tensor
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+        return name in self.tensors
 
     def take(self, name: str, *shape: int) -> StoredTensor:
-        if name not in self._tensors:
-            raise KilnError(f"{self._where}: tensor {name} is missing.")
-        tensor = self._tensors[name]
-        if tensor.dtype not in DTYPES:
-            raise tensor.error(f"is {tensor.dtype}, and kilnlm reads {', '.join(DTYPES)}")
-        if tensor.shape != shape:
-            raise tensor.error(f"has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
+        if name not in self.tensors:
+            raise KilnError(f"{self.where}: tensor {name} is missing.")
         self._taken.add(name)
-        return tensor
+        return self.tensors[name].expect(shape, self.described_by)
 
     def untaken(self) -> list[StoredTensor]:
-        return [tensor for name, tensor in self._tensors.items() if name not in self._taken]
-
-
-@contextmanager
-def _open(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "numpy") as file:
-            yield file
-    except SafetensorError as error:
-        with path.open("rb") as file:
-            if file.read(len(LFS_POINTER)) == LFS_POINTER:
-                raise KilnError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.") from error
-        raise KilnError(f"{path} is cut off or damaged ({error}). Download it again.") from error
-    except OSError as error:
-        raise KilnError(f"Cannot read {path}: {error}.") from error
+        return [tensor for name, tensor in self.tensors.items() if name not in self._taken]

@@ -13,17 +13,14 @@ from kilnlm.jsonfile import json_bytes
 from kilnlm.staging import staged_folder
 from kilnlm_compile import progress
 from kilnlm_compile.calibration.texts import user_texts, written_texts
-from kilnlm_compile.checkpoint import Checkpoint
-from kilnlm_compile.config import Config
 from kilnlm_compile.convert import convert_tensors
 from kilnlm_compile.families import read_spec
 from kilnlm_compile.formats import FORMATS
-from kilnlm_compile.generation import sampling_defaults, stop_token_ids
+from kilnlm_compile.generation import sampling_defaults, stop_strings, stop_token_ids
 from kilnlm_compile.mapping import map_tensors
-from kilnlm_compile.source import CONFIG_FILE, GENERATION_FILE, locate
+from kilnlm_compile.source import locate
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.targets import build_target, check_targets
-from kilnlm_compile.tokenizer import export_tokenizer
 from kilnlm_compile.weights import Weights, describe_weights
 from kilnlm_compile.writer import ArtifactWriter
 
@@ -60,20 +57,19 @@ def compile_model(
 
     with staged_folder(Path(output), artifact_files) as folder:
         source = locate(os.fspath(model))
-        config = Config.read(source.folder / CONFIG_FILE)
-        generation = Config.read(source.folder / GENERATION_FILE, optional=True)
+        config, generation = source.config, source.generation()
         spec = read_spec(config)
         context = _context_length(context, spec)
-        tokenizer = export_tokenizer(source.folder)
+        tokenizer = source.tokenizer()
         if tokenizer.size > spec.vocab_size:
             raise config.error("vocab_size", f"is {spec.vocab_size}, but the tokenizer has {tokenizer.size} tokens")
-        stops = stop_token_ids([config, generation], tokenizer.eos_token_id, spec.vocab_size)
+        stops = stop_token_ids([config, generation], tokenizer, spec.vocab_size)
         sampling = sampling_defaults(generation)
 
         texts = None if text is None else user_texts(text, spec, tokenizer)
 
         weights = describe_weights(spec, FORMATS[quant])
-        origins = map_tensors(Checkpoint(source.weight_files()), spec, weights)
+        origins = map_tensors(source.checkpoint(), spec, weights)
 
         writer = ArtifactWriter(folder)
         writer.add_files(tokenizer.files)
@@ -94,6 +90,7 @@ def compile_model(
             calibrated=texts is not None,
             context_length=context,
             stop_token_ids=stops,
+            stop_strings=stop_strings([config, generation], tokenizer),
             special_tokens=tokenizer.special_tokens,
             sampling=sampling,
             targets=targets,

@@ -7,9 +7,11 @@ from kilnlm.errors import KilnError
 
 COMPILE_EXTRA_MODULES = (
     "tvm",
+    "gguf",
     "huggingface_hub",
     "ml_dtypes",
     "safetensors",
+    "sentencepiece",
     "threadpoolctl",
     "tqdm",
     "ziglang",
