@@ -15,10 +15,10 @@ from kilnlm_compile.pipeline import compile_model
 from kilnlm_compile.readers.base import Source
 from kilnlm_compile.source import locate
 
-TOOLCHAIN = ("apache-tvm", "numpy", "tokenizers", "ziglang")
+TOOLCHAIN = ("apache-tvm", "gguf", "numpy", "tokenizers", "ziglang")
 
 
-def compile_cached(model: str, quant: str) -> Path:
+def compile_cached(model: str, quant: str | None) -> Path:
     """The model's artifact in this format, compiled unless this compiler has seen these very files."""
     source = locate(model)
     # Machines of different kinds may share a home folder.

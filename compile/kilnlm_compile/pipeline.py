@@ -15,9 +15,11 @@ from kilnlm_compile import progress
 from kilnlm_compile.calibration.texts import user_texts, written_texts
 from kilnlm_compile.convert import convert_tensors
 from kilnlm_compile.families import read_spec
-from kilnlm_compile.formats import FORMATS
+from kilnlm_compile.formats import FORMATS, Q4
 from kilnlm_compile.generation import sampling_defaults, stop_strings, stop_token_ids
 from kilnlm_compile.mapping import map_tensors
+from kilnlm_compile.readers.base import Source
+from kilnlm_compile.repack import keep_codes
 from kilnlm_compile.source import locate
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.targets import build_target, check_targets
@@ -37,28 +39,28 @@ def compile_model(
     output: str | os.PathLike[str],
     *,
     targets: Sequence[str] = ("webgpu", "cpu"),
-    quant: str = "q4",
+    quant: str | None = None,
     context: int | None = None,
     platforms: Sequence[str] | None = None,
     calibrate: bool | None = None,
     calibration_text: str | os.PathLike[str] | None = None,
+    lora: str | os.PathLike[str] | None = None,
 ) -> Artifact:
-    """Compile a hub id or a checkpoint folder. The steps run from quick to slow, so that most errors come at once."""
+    """Compile a hub id, a folder or a GGUF file. The steps run from quick to slow, so that most errors come at once."""
     targets = sorted(set(targets))
-    if quant not in FORMATS:
+    if quant is not None and quant not in FORMATS:
         raise KilnError(f"There is no weight format {quant!r}. Choose from {', '.join(FORMATS)}.")
     check_targets(targets, platforms)
     if calibration_text is not None and calibrate is False:
         raise KilnError("A calibration text was given, but calibration is turned off.")
     text = None if calibration_text is None else read_text(Path(calibration_text))
     calibrate = True if text is not None else calibrate
-    if calibrate and not FORMATS[quant].scaled:
-        raise KilnError(f"{quant} is not quantized, so there is nothing to calibrate.")
 
     with staged_folder(Path(output), artifact_files) as folder:
-        source = locate(os.fspath(model))
+        source = locate(os.fspath(model), None if lora is None else os.fspath(lora))
         config, generation = source.config, source.generation()
         spec = read_spec(config)
+        quant, repack = _choose_format(source, quant, calibrate)
         context = _context_length(context, spec)
         tokenizer = source.tokenizer()
         if tokenizer.size > spec.vocab_size:
@@ -70,6 +72,8 @@ def compile_model(
 
         weights = describe_weights(spec, FORMATS[quant])
         origins = map_tensors(source.checkpoint(), spec, weights)
+        if repack:
+            weights, origins = keep_codes(weights, origins)
 
         writer = ArtifactWriter(folder)
         writer.add_files(tokenizer.files)
@@ -101,8 +105,19 @@ def compile_model(
     return Artifact.open(output)
 
 
+def _choose_format(source: Source, quant: str | None, calibrate: bool | None) -> tuple[str, bool]:
+    """The format, and whether the checkpoint's codes are kept."""
+    stored = source.stored_format()
+    format = FORMATS[quant] if quant else stored or Q4
+    if calibrate and not format.scaled:
+        raise KilnError(f"{format.name} is not quantized, so there is nothing to calibrate.")
+    if calibrate and format == stored:
+        raise KilnError(f"{source.name} is in {format.name} already, so there is nothing to calibrate.")
+    return format.name, format == stored
+
+
 def _calibrates_by_default(quant: str, weights: Weights) -> bool:
-    if FORMATS[quant].bits > MAX_CALIBRATED_BITS:
+    if FORMATS[quant].bits > MAX_CALIBRATED_BITS or any(matrix.repacked for matrix in weights.matrices):
         return False
     parameters = sum(matrix.rows * matrix.columns for matrix in weights.matrices)
     if parameters > MAX_CALIBRATED_PARAMETERS:

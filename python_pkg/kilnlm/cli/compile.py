@@ -13,12 +13,15 @@ def add_parser(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser(
         "compile", help="turn a checkpoint into an artifact", argument_default=argparse.SUPPRESS
     )
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face hub id, or a folder of safetensors")
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face hub id, a checkpoint's folder or a GGUF file")
     parser.add_argument("-o", "--output", metavar="DIR", type=Path, required=True, help="the folder to write")
     parser.add_argument(
         "--target", dest="targets", metavar="A,B", type=comma_list, help="where it will run (default: webgpu,cpu)"
     )
-    parser.add_argument("--quant", metavar="FORMAT", help="the weight format: q3, q4, q8 or f16 (default: q4)")
+    parser.add_argument(
+        "--quant", metavar="FORMAT", help="q3, q4, q8 or f16 (default: q4, or what a GGUF or MLC checkpoint is in)"
+    )
+    parser.add_argument("--lora", metavar="ADAPTER", help="a PEFT LoRA adapter to merge: a hub id or a folder")
     parser.add_argument(
         "--context", metavar="N", type=int, help="the most tokens in a conversation (default: the model's, up to 4096)"
     )

@@ -25,7 +25,7 @@ def require_compiler(reason: str = "") -> None:
         )
 
 
-def artifact_for(model: str, quant: str = "q4") -> Path:
+def artifact_for(model: str, quant: str | None = None) -> Path:
     """The folder itself if it is an artifact. Anything else is a checkpoint, compiled into the user's cache."""
     from kilnlm.artifact import MANIFEST_FILE
 
