@@ -44,4 +44,4 @@ def test_case(case):
         assert [chunk.text for chunk in chunks] == case["texts"]
         assert [chunk.finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [case["finish_reason"]]
         assert [token for chunk in chunks for token in chunk.token_ids] == kept
-        assert "".join(case["texts"]) == reference.decode(kept)
+        assert case.get("cut") or "".join(case["texts"]) == reference.decode(kept)

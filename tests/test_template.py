@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from kilnlm import KilnError
 from kilnlm.generation import Generator
 from kilnlm_compile.tokenizer import export_tokenizer
-from text_cases import MODELS, PUBLISHED, manifest_of, published, random_texts, toy_generator, toy_tokenizer
+from text_cases import MODELS, PUBLISHED, generator_of, published, random_texts, toy_generator, toy_tokenizer
 
 TURNS = [
     {"role": "system", "content": "Be brief."},
@@ -22,9 +22,7 @@ CONVERSATIONS = [TURNS[1:2], TURNS[:2], TURNS[1:], TURNS]
 
 
 def exported_template(folder):
-    export = export_tokenizer(folder)
-    files = {name: data.decode() for name, data in export.files.items()}
-    return Generator(manifest_of(export), files["tokenizer.json"], files["chat_template.jinja"], None).template
+    return generator_of(export_tokenizer(folder)).template
 
 
 @pytest.mark.parametrize("path", sorted(PUBLISHED.glob("templates/*.jinja")), ids=lambda path: path.stem)

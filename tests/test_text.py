@@ -1,10 +1,12 @@
 """Streamed text, and the limits on a prompt's text."""
 
+import random
+
 import pytest
 import tokenizers
 
 from kilnlm import KilnError
-from kilnlm.text import TextStream
+from kilnlm.text import StopStrings, TextStream
 from kilnlm.tokenizer import Tokenizer
 from text_cases import MODELS, random_replies, toy_tokenizer
 
@@ -30,6 +32,21 @@ def test_decoding_work_is_linear(model, token, monkeypatch):
     stream = TextStream(tokenizer)
     assert "".join(map(stream.push, [token_id] * 1000)) + stream.finish() == decode([token_id] * 1000)
     assert len(decoded) < 10 * 1000
+
+
+def test_text_ends_before_a_stop_string_however_it_is_cut():
+    rng = random.Random(0)
+
+    def word(longest):
+        return "".join(rng.choices("ab#", k=rng.randint(1, longest)))
+
+    for _ in range(2000):
+        stop, pieces = word(4), [word(3) for _ in range(5)]
+        stops, text = StopStrings([stop]), ""
+        for index, piece in enumerate(pieces):
+            text += "" if stops.found else stops.push(piece, index == 4)
+        before, found, _ = "".join(pieces).partition(stop)
+        assert (text, stops.found) == (before, bool(found))
 
 
 def test_an_enormous_prompt_is_refused_by_its_length():

@@ -86,9 +86,9 @@ def test_tokens_of_the_config_are_added_and_named_ones_become_special(export):
 @pytest.mark.parametrize(
     ("config", "changes", "message"),
     [
-        ({}, {"model": 3}, "not valid"),
+        ({}, {"model": 3}, "tokenizer.json is cut off or damaged"),
         (["a"], {}, "tokenizer_config.json is damaged"),
-        ({"eos_token": {"id": 2}}, {}, "not valid"),
+        ({"eos_token": {"id": 2}}, {}, "tokenizer_config.json is not valid"),
         ({"added_tokens_decoder": {"1": {"content": "</s>"}}}, {}, "disagree on the id of '</s>'"),
         ({"chat_template": [{"name": "rag", "template": ""}]}, {}, "none named 'default'"),
         ({}, {"model": {"type": "BPE", "dropout": 0.1, "vocab": {}, "merges": []}}, "dropout"),

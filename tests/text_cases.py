@@ -1,24 +1,37 @@
 """What the tests of tokenizing, templates and streaming share."""
 
+import io
 import json
 import random
+import shutil
 from pathlib import Path
 
 import pytest
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
+from tokenizers import Tokenizer
 
+from checkpoints import CORPUS
 from kilnlm.generation import Generator
+from kilnlm_compile.tokenizer import export_tokenizer
 
 ROOT = Path(__file__).parents[1]
 CONFORMANCE = ROOT / "tests/conformance"
 MODELS = json.loads((CONFORMANCE / "models.json").read_text("utf-8"))
 PUBLISHED = ROOT.parent / "shared/models"
-PUBLISHED_TOKENIZERS = ["llama-2", "mistral-v0.2", "phi-3-mini-4k", "phi-3-mini-128k-early"]
+PUBLISHED_TOKENIZERS = ["llama-2", "mistral-v0.2", "phi-3-mini-4k", "phi-3-mini-128k-early", "aquila"]
 
 FRAGMENTS = [
     *["Hi", "the", "user", "It's", "we'll", "'S", "naïve", "e\u0301", "日本語", "мир", "😀", "👩\u200d🔬", "▁"],
-    *["12", "3.5", "½", "١٢٣", "!", "!", "<", "|", ">", "$&", "\\", "\ufffd", "\x00", "\x04", "\U00050000"],
+    *["12", "3.5", "½", "你好。", "١٢٣", "!", "!", "<", "|", ">", "$&", "\\", "\ufffd", "\x00", "\x04", "\U00050000"],
     *[" ", " ", " ", "  ", "\n", "\n\n", "\r\n", "\t", "\xa0", "\x85", "\ufeff", "\u3000"],
 ]
+LIKE_LLAMA = {
+    "model_type": "bpe",
+    "byte_fallback": True,
+    "normalization_rule_name": "identity",
+    "remove_extra_whitespaces": False,
+}
+LIKE_GEMMA = {"add_dummy_prefix": False, "user_defined_symbols": ["<start_of_turn>", "<b>", "\n", "\n\n", "▁▁", "▁▁▁"]}
 
 
 class ScriptedSource:
@@ -50,6 +63,36 @@ def manifest_of(export):
         "special_tokens": export.special_tokens,
         "sampling": {"temperature": 0, "top_k": 0, "top_p": 1},
     }
+
+
+def train_pieces(folder, **options):
+    model = io.BytesIO()
+    settings = LIKE_LLAMA | {"vocab_size": 340, "hard_vocab_limit": False, "minloglevel": 2} | options
+    SentencePieceTrainer.train(sentence_iterator=iter([CORPUS]), model_writer=model, **settings)
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    return SentencePieceProcessor(model_proto=model.getvalue())
+
+
+def chat(*turns, system=None):
+    opening = [{"role": "system", "content": system}] if system else []
+    return opening + [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
+
+
+def exported(folder):
+    return Tokenizer.from_buffer(export_tokenizer(folder).files["tokenizer.json"])
+
+
+def generator_of(export, source=None):
+    files = {name: data.decode() for name, data in export.files.items()}
+    return Generator(manifest_of(export), files["tokenizer.json"], files.get("chat_template.jinja"), source)
+
+
+def published_copy(name, folder, without=()):
+    """Some of a published tokenizer's files."""
+    for path in published(f"tokenizers/{name}").iterdir():
+        if path.name not in without:
+            shutil.copyfile(path, folder / path.name)
+    return folder
 
 
 def published(path):

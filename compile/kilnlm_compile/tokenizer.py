@@ -1,9 +1,7 @@
 """Folds a checkpoint's tokenizer files into one tokenizer and one chat template that both runtimes read alike."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 from tokenizers.processors import TemplateProcessing
@@ -11,10 +9,23 @@ from tokenizers.processors import TemplateProcessing
 from kilnlm.artifact import TEMPLATE_FILE, TOKENIZER_FILE
 from kilnlm.errors import KilnError
 from kilnlm.jsonfile import read_json
+from kilnlm_compile.config import Config
+from kilnlm_compile.portable import portable_json
+from kilnlm_compile.readers.files import reading
+from kilnlm_compile.templates import built_in_template, declared_stops, text_after_reply
+from kilnlm_compile.vocabulary import Settings, read_vocabulary
 
+SETTINGS_FILE = "tokenizer_config.json"
+SPECIAL_TOKENS_FILE = "special_tokens_map.json"
+ADDED_TOKENS_FILE = "added_tokens.json"
+
+_NO_CONFIG = Config(Path(), {})
 _MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-# GPT-2's words, which the `ByteLevel` step has built in.
-_BYTE_LEVEL_WORDS = r"'(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+# Far more ids than any real tokenizer skips.
+_MAX_GAP = 4096
+# The rows that follow Aquila's `vocab.json`, which its makers' tokenizer folder does not list.
+_AQUILA_WORDS = 100_000
+_AQUILA_TOKENS = ("<|startofpiece|>", "<|endofpiece|>", "<|LDWANG|>", "[MASK]", "[gMASK]", "[sMASK]", "[CLS]", "</s>")
 
 
 @dataclass(frozen=True)
@@ -25,87 +36,102 @@ class TokenizerExport:
     eos_token_id: int | None
     size: int
     """One more than the highest id."""
+    added_ids: dict[str, int]
+    """The tokens that are matched whole, which every control token is."""
+    turn_end: str
+    """The added token that the chat template puts after a reply, or nothing."""
+    stop_strings: list[str]
+    """Those that the chat template declares."""
 
 
-def export_tokenizer(folder: Path) -> TokenizerExport:
-    if not (folder / TOKENIZER_FILE).is_file():
-        raise KilnError(f"{folder} has no {TOKENIZER_FILE}. transformers writes one with `tokenizer.save_pretrained`.")
-    description = read_json(folder / TOKENIZER_FILE)
-    config = _read_optional(folder / "tokenizer_config.json")
-    legacy = _read_optional(folder / "special_tokens_map.json")
-    # As in transformers, the older file counts only where the config does not list its added tokens.
-    config = legacy | config if "added_tokens_decoder" in config else config | legacy
+def export_tokenizer(folder: Path, name: str = "", config: Config = _NO_CONFIG) -> TokenizerExport:
+    """The model's name and config settle what its tokenizer files leave open."""
     try:
-        special_tokens = _special_tokens(config)
-        tokenizer = _build(description, config, special_tokens)
-        template = _chat_template(folder, config)
+        settings = _read_settings(folder)
+        template = _chat_template(folder, settings) or ""
+        tokenizer, defaults = read_vocabulary(folder, settings, config.get("model_type", str, ""), template)
+        # A `tokenizer.json` is the authority on its own tokens. The other forms do not record how theirs match.
+        _add_listed_tokens(tokenizer, settings, override=not (folder / TOKENIZER_FILE).is_file())
+        return export_loaded(tokenizer, defaults | settings, template, name, config)
     except KilnError:
         raise
     except Exception as error:  # `tokenizers` raises nothing narrower.
-        raise KilnError(f"The tokenizer files in {folder} are not valid: {error}") from error
-    files = {TOKENIZER_FILE: _serialize(tokenizer)}
-    if template:
-        files[TEMPLATE_FILE] = template.encode()
-    eos_token_id = tokenizer.token_to_id(special_tokens["eos_token"]) if "eos_token" in special_tokens else None
-    return TokenizerExport(files, special_tokens, eos_token_id, max(tokenizer.get_vocab().values(), default=-1) + 1)
+        raise KilnError(f"{folder / SETTINGS_FILE} is not valid: {error}") from error
 
 
-def _build(description: dict[str, Any], config: dict[str, Any], special_tokens: dict[str, str]) -> Tokenizer:
-    splitter = description.get("pre_tokenizer")
-    portable = {"pre_tokenizer": splitter and _portable(splitter), "truncation": None, "padding": None}
-    tokenizer: Tokenizer = Tokenizer.from_str(json.dumps(description | portable))
+def export_loaded(
+    tokenizer: Tokenizer, settings: Settings, template: str | None, name: str, config: Config
+) -> TokenizerExport:
+    """The same for a tokenizer from elsewhere. `settings` has keys of `tokenizer_config.json`, such as `eos_token`."""
+    model_type = config.get("model_type", str, "")
+    template = template or built_in_template([name, config.get("_name_or_path", str, "")], model_type) or ""
     if getattr(tokenizer.model, "dropout", None):
         raise KilnError(f"{TOKENIZER_FILE} has BPE dropout on, which makes token ids random. Set `dropout` to null.")
-    _add_tokens(tokenizer, config, special_tokens)
-    if config.get("add_bos_token") is False:
+    special_tokens = _special_tokens(settings)
+    is_aquila = model_type == "aquila" or special_tokens.get("bos_token") == "[CLS]"
+    if is_aquila and tokenizer.get_vocab_size() == _AQUILA_WORDS:
+        tokenizer.add_special_tokens(list(_AQUILA_TOKENS))
+    added = _added_tokens(tokenizer)
+    unnamed = settings.get("additional_special_tokens") or settings.get("extra_special_tokens") or []
+    named = [*special_tokens.values(), *(map(_content, unnamed) if isinstance(unnamed, list) else [])]
+    tokenizer.add_special_tokens([added.get(content, content) for content in named])
+    if settings.get("add_bos_token") is False:
         tokenizer.post_processor = TemplateProcessing(single="$A")
-    elif config.get("add_bos_token") and (bos := special_tokens.get("bos_token")):
+    elif settings.get("add_bos_token") and (bos := special_tokens.get("bos_token")):
         tokenizer.post_processor = TemplateProcessing([bos, "$A"], special_tokens=[(bos, tokenizer.token_to_id(bos))])
-    return tokenizer
+
+    added_ids = {token.content: token_id for token_id, token in tokenizer.get_added_tokens_decoder().items()}
+    files = {TOKENIZER_FILE: portable_json(tokenizer)} | ({TEMPLATE_FILE: template.encode()} if template else {})
+    turn_end = max(filter(text_after_reply(template, special_tokens).startswith, added_ids), key=len, default="")
+    eos_token_id = added_ids[special_tokens["eos_token"]] if "eos_token" in special_tokens else None
+    size = max(tokenizer.get_vocab().values(), default=-1) + 1
+    return TokenizerExport(files, special_tokens, eos_token_id, size, added_ids, turn_end, declared_stops(template))
 
 
-def _add_tokens(tokenizer: Tokenizer, config: dict[str, Any], special_tokens: dict[str, str]) -> None:
-    """Add the tokens that only the config lists, and mark those that it names as special."""
-    for token_id, entry in sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
-        if tokenizer.id_to_token(int(token_id)) is None:
-            flags = {flag: entry[flag] for flag in _MATCHING_FLAGS if flag in entry}
-            tokenizer.add_tokens([AddedToken(entry["content"], **flags)])
-        if tokenizer.token_to_id(entry["content"]) != int(token_id):
-            raise KilnError(f"tokenizer_config.json and {TOKENIZER_FILE} disagree on the id of {entry['content']!r}.")
-    added = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
-    unnamed = config.get("additional_special_tokens") or config.get("extra_special_tokens") or []
-    for content in [*special_tokens.values(), *(map(_content, unnamed) if isinstance(unnamed, list) else [])]:
-        tokenizer.add_special_tokens([added.get(content, content)])
+def _read_settings(folder: Path) -> Settings:
+    def read(name: str, shape: object = dict) -> Settings:
+        return read_json(folder / name, shape) if (folder / name).is_file() else {}
+
+    settings, older = read(SETTINGS_FILE), read(SPECIAL_TOKENS_FILE)
+    # As in transformers, the older files count only where the config does not list its added tokens.
+    if settings.get("added_tokens_decoder"):
+        return {**older, **settings}
+    # A `tokenizer.json` holds these already.
+    added = {} if (folder / TOKENIZER_FILE).is_file() else read(ADDED_TOKENS_FILE, dict[str, int])
+    listed = {token_id: {"content": content} for content, token_id in added.items()}
+    return {**settings, **older, "added_tokens_decoder": listed}
 
 
-def _portable(step: dict[str, Any]) -> dict[str, Any]:
-    """The same pre-tokenizer, with explicit patterns for the splits that the JavaScript library makes differently."""
-    match step:
-        case {"type": "Sequence", "pretokenizers": steps}:
-            return _sequence(*map(_portable, steps))
-        # It misses numerals outside ASCII.
-        case {"type": "Digits", "individual_digits": individual}:
-            return _isolate(r"\p{N}" if individual else r"\p{N}+")
-        # It takes U+FEFF for a space, and U+0085 for none.
-        case {"type": "ByteLevel", "add_prefix_space": False} if step.get("use_regex", True):
-            return _sequence(_isolate(_BYTE_LEVEL_WORDS), step | {"use_regex": False})
-        # It never splits.
-        case {"type": "Metaspace", "replacement": mark} if step.get("split", True):
-            return _sequence(step | {"split": False}, _isolate(f"[{mark}][^{mark}]*"))
-    return step
+def _add_listed_tokens(tokenizer: Tokenizer, settings: Settings, *, override: bool) -> None:
+    """The library numbers tokens as they come, so they go in by id, with stand-ins for the ids that are skipped."""
+    present = _added_tokens(tokenizer)
+    for token_id, entry in sorted((int(key), entry) for key, entry in settings["added_tokens_decoder"].items()):
+        content = entry["content"]
+        if tokenizer.token_to_id(content) is None and tokenizer.id_to_token(token_id) is None:
+            skipped = range(tokenizer.get_vocab_size(), token_id)[:_MAX_GAP]
+            tokenizer.add_special_tokens([f"<|unused {index}|>" for index in skipped])
+        if override or content not in present:
+            # What was special stays so, unless the entry says otherwise.
+            flags = {"special": content in present and present[content].special}
+            flags |= {flag: entry[flag] for flag in _MATCHING_FLAGS if flag in entry}
+            if override:
+                # Where a space is put in front of each text, a normalized token would match only after a space.
+                flags["normalized"] = content in present and present[content].normalized
+            tokenizer.add_tokens([AddedToken(content, **flags)])
+        if (actual := tokenizer.token_to_id(content)) != token_id:
+            raise KilnError(
+                f"The tokenizer's files disagree on the id of {content!r}: {SETTINGS_FILE} or {ADDED_TOKENS_FILE} "
+                f"gives {token_id}, and the vocabulary makes it {actual}."
+            )
 
 
-def _sequence(*steps: dict[str, Any]) -> dict[str, Any]:
-    return {"type": "Sequence", "pretokenizers": steps}
+def _added_tokens(tokenizer: Tokenizer) -> dict[str, AddedToken]:
+    return {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
 
 
-def _isolate(pattern: str) -> dict[str, Any]:
-    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-
-
-def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
-    extra = config.get("extra_special_tokens")
-    entries = config | extra if isinstance(extra, dict) else config
+def _special_tokens(settings: Settings) -> dict[str, str]:
+    extra = settings.get("extra_special_tokens")
+    entries = settings | extra if isinstance(extra, dict) else settings
     return {
         name: _content(token)
         for name, token in sorted(entries.items())
@@ -117,26 +143,14 @@ def _content(token: str | dict[str, str]) -> str:
     return token if isinstance(token, str) else token["content"]
 
 
-def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
-    if (folder / TEMPLATE_FILE).is_file():
-        return (folder / TEMPLATE_FILE).read_text("utf-8")
-    template = config.get("chat_template")
+def _chat_template(folder: Path, settings: Settings) -> str | None:
+    if (path := folder / TEMPLATE_FILE).is_file():
+        with reading(path, ValueError):
+            return path.read_text("utf-8-sig")
+    template = settings.get("chat_template")
     if template is None or isinstance(template, str):
         return template
     named: dict[str, str] = {entry["name"]: entry["template"] for entry in template}
     if "default" not in named:
         raise KilnError(f"The model's chat templates ({', '.join(named)}) include none named 'default'.")
     return named["default"]
-
-
-def _serialize(tokenizer: Tokenizer) -> bytes:
-    description = json.loads(tokenizer.to_str())
-    lines = [" ".join(pair) for pair in description["model"].get("merges", [])]
-    # Merges written as lines load a third faster than pairs, but cannot hold a space or look like a header.
-    if lines and all(line.count(" ") == 1 and not line.startswith("#version") for line in lines):
-        description["model"]["merges"] = lines
-    return json.dumps(description, ensure_ascii=False, separators=(",", ":")).encode()
-
-
-def _read_optional(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.is_file() else {}

@@ -5,7 +5,7 @@ import mmap
 import os
 import re
 from pathlib import Path
-from typing import Any, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -54,6 +54,7 @@ class Manifest(TypedDict):
     calibrated: bool
     context_length: int
     stop_token_ids: list[int]
+    stop_strings: NotRequired[list[str]]
     special_tokens: dict[str, str]
     sampling: SamplingDefaults
     targets: list[str]

@@ -14,7 +14,7 @@ from kilnlm.artifact import Manifest
 from kilnlm.engine import Sampling
 from kilnlm.errors import KilnError
 from kilnlm.options import Settings, in_range, resolve_options
-from kilnlm.text import TextStream
+from kilnlm.text import StopStrings, TextStream
 from kilnlm.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -84,9 +84,13 @@ class Generator:
         limit = min(settings.max_tokens, self._context_length - len(prompt))
         stop_ids = [] if settings.ignore_eos else self._manifest["stop_token_ids"]
         stream = TextStream(self._tokenizer)
+        stops = StopStrings([] if settings.ignore_eos else self._manifest.get("stop_strings", []))
         for count, token_id in enumerate(self._source.generate(prompt, settings.sampling, limit), 1):
-            if token_id in stop_ids:
-                yield Chunk(stream.finish(), [], "stop")
+            ended = token_id in stop_ids
+            text = "" if ended else stream.push(token_id)
+            last = ended or count == limit
+            text = stops.push(text + stream.finish() if last else text, last)
+            if ended or stops.found:
+                yield Chunk(text, [], "stop")
                 return
-            text = stream.push(token_id)
-            yield Chunk(text + stream.finish(), [token_id], "length") if count == limit else Chunk(text, [token_id])
+            yield Chunk(text, [token_id], "length" if last else None)

@@ -38,6 +38,8 @@ def misfit(value: Any, shape: Any, where: str = "") -> str | None:
     for key, field in fields.items():
         inner = f"{where}.{key}" if where else str(key)
         if kind is dict and key not in value:
+            if key in shape.__optional_keys__:
+                continue
             return f"{inner} is missing"
         if problem := misfit(value[key], field, inner):
             return problem

@@ -1,5 +1,7 @@
 """Turns a stream of token ids into pieces of text that join to the decoding of all the ids at once."""
 
+from collections.abc import Sequence
+
 from kilnlm.tokenizer import Tokenizer
 
 # A character is at most four bytes, so it reaches back at most four tokens.
@@ -36,3 +38,22 @@ class TextStream:
     def _unsent(self) -> str:
         sent = self._tokenizer.decode(self._context).removesuffix(_REPLACEMENT)
         return self._tokenizer.decode(self._context + self._pending)[len(sent) :]
+
+
+class StopStrings:
+    """Lets text through up to the first stop string, and holds back an ending that may grow into one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.found = False
+
+    def push(self, piece: str, last: bool) -> str:
+        text = self._held + piece
+        starts = [text.index(stop) for stop in self._stops if stop in text]
+        self.found = bool(starts)
+        if not self.found and not last:
+            starts = [at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)]
+        end = min(starts, default=len(text))
+        self._held = text[end:]
+        return text[:end]

@@ -9,6 +9,7 @@ export interface Manifest {
   quant: string;
   context_length: number;
   stop_token_ids: number[];
+  stop_strings?: string[];
   special_tokens: Record<string, string>;
   sampling: { temperature: number; top_k: number; top_p: number };
   targets: string[];
@@ -64,6 +65,10 @@ export class Artifact {
 
   async plan(): Promise<Plan> {
     return JSON.parse(await this.#text(this.#planPath));
+  }
+
+  planDigest(): string {
+    return defined(this.manifest.files[this.#planPath], this.#planPath).sha256;
   }
 
   tokenizer(): Promise<string> {

@@ -4,7 +4,7 @@ import { json } from "node:stream/consumers";
 import { Generator } from "../src/text/generation.ts";
 import { collect, ScriptedSource } from "./scripted.ts";
 
-const { manifest, tokenizer, template, texts, chats, replies } = await json(process.stdin);
+const { manifest, tokenizer, template, texts, chats, replies, sources = [] } = await json(process.stdin);
 const source = new ScriptedSource([]);
 const generator = new Generator(manifest, tokenizer, template, source);
 const pieces = [];
@@ -18,5 +18,9 @@ console.log(
     texts: texts.map((text) => generator.encodePrompt(text)),
     chats: chats.map((messages) => generator.encodeChat(messages)),
     replies: pieces,
+    sources: sources.map((text) => {
+      const { template } = new Generator(manifest, tokenizer, text, source);
+      return chats.map((messages) => template.render(messages));
+    }),
   }),
 );

@@ -4,7 +4,7 @@ import type { Manifest } from "../artifact.ts";
 import { KilnError } from "../errors.ts";
 import { describe, type GenerateOptions, inRange, resolveOptions, type Sampling, type Settings } from "./options.ts";
 import { ChatTemplate, type Message } from "./template.ts";
-import { TextStream } from "./text.ts";
+import { StopStrings, TextStream } from "./text.ts";
 import { Tokenizer } from "./tokenizer.ts";
 
 export type { GenerateOptions, Message, Sampling };
@@ -85,16 +85,18 @@ export class Generator {
     const limit = Math.min(settings.max_tokens, this.#manifest.context_length - prompt.length);
     const stopIds = settings.ignore_eos ? [] : this.#manifest.stop_token_ids;
     const stream = new TextStream(this.#tokenizer);
+    const stops = new StopStrings(settings.ignore_eos ? [] : (this.#manifest.stop_strings ?? []));
     let count = 0;
     for await (const id of this.#source.generate(prompt, settings.sampling, limit)) {
-      if (stopIds.includes(id)) {
-        yield { text: stream.finish(), token_ids: [], finish_reason: "stop" };
+      const ended = stopIds.includes(id);
+      const piece = ended ? "" : stream.push(id);
+      const last = ended || ++count === limit;
+      const text = stops.push(last ? piece + stream.finish() : piece, last);
+      if (ended || stops.found) {
+        yield { text, token_ids: [], finish_reason: "stop" };
         return;
       }
-      const text = stream.push(id);
-      yield ++count === limit
-        ? { text: text + stream.finish(), token_ids: [id], finish_reason: "length" }
-        : { text, token_ids: [id], finish_reason: null };
+      yield { text, token_ids: [id], finish_reason: last ? "length" : null };
     }
   }
 }

@@ -39,3 +39,26 @@ export class TextStream {
     return this.#tokenizer.decode(this.#context.concat(this.#pending)).slice(sent.length);
   }
 }
+
+/** Lets text through up to the first stop string, and holds back an ending that may grow into one. */
+export class StopStrings {
+  readonly #stops: readonly string[];
+  #held = "";
+  found = false;
+
+  constructor(stops: readonly string[]) {
+    this.#stops = stops;
+  }
+
+  push(piece: string, last: boolean): string {
+    const text = this.#held + piece;
+    let starts = this.#stops.map((stop) => text.indexOf(stop)).filter((at) => at >= 0);
+    this.found = starts.length > 0;
+    if (!this.found && !last) {
+      starts = [...Array(text.length).keys()].filter((at) => this.#stops.some((s) => s.startsWith(text.slice(at))));
+    }
+    const end = Math.min(text.length, ...starts);
+    this.#held = text.slice(end);
+    return text.slice(0, end);
+  }
+}
