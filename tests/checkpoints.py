@@ -1,5 +1,6 @@
 """Tiny random checkpoints, saved by transformers as real ones are."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -33,13 +34,13 @@ CORPUS = (
 )
 
 
-def make_checkpoint(folder, *, seed=0, dtype="float32", max_shard_size="1GB", **config_overrides):
-    """Save a random Llama with its tokenizer. Its weights are exact in bfloat16, float16 and float32 alike."""
+def make_checkpoint(folder, *, model_type="llama", seed=0, dtype="float32", max_shard_size="1GB", **config_overrides):
+    """Save a random model with its tokenizer. Its weights are exact in bfloat16, float16 and float32 alike."""
     import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = LlamaConfig(**TINY_CONFIG | config_overrides)
-    model = LlamaForCausalLM(config)
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(TINY_CONFIG | config_overrides))
+    model = AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)

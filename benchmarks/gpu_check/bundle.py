@@ -121,7 +121,7 @@ def build_models(folder, suite, devices):
         tensors, size = describe_tensors(weights)
         write_json(home / "tensors.json.gz", tensors)
         listed.append(
-            {"name": name, "quant": format.name, "folder": home.name, "spec": vars(spec), "weight_bytes": size}
+            {"name": name, "quant": format.name, "folder": home.name, "spec": spec.record(), "weight_bytes": size}
         )
     streams = {target: stream_plan(target, *suite["stream_bytes"]) for target in devices if target != "cpu"}
     write_json(folder / "index.json.gz", {"devices": devices, "work": work, "models": listed, "streams": streams})

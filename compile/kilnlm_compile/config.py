@@ -1,7 +1,7 @@
 """Typed access to a checkpoint's JSON settings, with errors that name the file and the key."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -40,6 +40,10 @@ class Config:
         if not low <= value <= high:
             raise self.error(key, f"is {value}, outside {low} to {high}")
         return float(value)
+
+    def with_defaults(self, **defaults: object) -> Self:
+        """For keys that are missing. A null stays null."""
+        return replace(self, values=defaults | self.values)
 
     def section(self, key: str) -> "Config":
         return Config(self.path, self.get(key, dict, {}), f"{self.prefix}{key}.")

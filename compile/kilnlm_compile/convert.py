@@ -1,10 +1,9 @@
 """Quantizes and packs the matrices, on every core and in bounded memory."""
 
-import os
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any
 
@@ -12,12 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
+from kilnlm.devices import cpu
 from kilnlm_compile import progress
-from kilnlm_compile.calibration.forward import input_moments
+from kilnlm_compile.calibration.forward import observe
 from kilnlm_compile.formats import ROW_MULTIPLE
-from kilnlm_compile.mapping import Origins, Stack
+from kilnlm_compile.mapping import Origins
 from kilnlm_compile.quantize import Floats
-from kilnlm_compile.rounding import Rounding
+from kilnlm_compile.repack import stored_rows
+from kilnlm_compile.rounding import Evidence, Rounding
 from kilnlm_compile.shards import Tensor
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.weights import Matrix, Weights
@@ -35,35 +36,64 @@ def convert_tensors(
     origins: Origins, spec: Spec, weights: Weights, texts: list[list[int]] | None, title: str = "Converting weights"
 ) -> Generator[Tensor, None, None]:
     """Yield the artifact's tensors, calibrated on `texts` if there are any. No byte depends on the threads."""
-    yield Tensor(weights.rope.name, origins.rope)
-    total, workers = sum(matrix.size for matrix in weights.matrices), os.cpu_count() or 1
+    yield from (Tensor(vector.name, origins.vectors[vector]) for vector in weights.vectors)
+    total, workers = sum(matrix.size for matrix in weights.matrices), cpu.default_threads()
     with progress.bar(title, total, "B") as bar, threadpool_limits(1), ThreadPoolExecutor(workers) as pool:
-        moments = input_moments(origins, spec, weights, texts, pool) if texts else None
-
-        def jobs() -> Iterator[Job]:
-            for matrix in weights.matrices:
-                inputs = next(moments) if moments and matrix.rotated else None
-                yield from _matrix_jobs(matrix, origins.matrices[matrix], inputs, matrix == weights.embedding, pool)
-
-        for name, strips in groupby(_ahead(jobs(), 2 * workers), itemgetter(0)):
+        if texts:
+            jobs = _calibrated_jobs(origins, weights, observe(origins, spec, weights, texts, pool), pool)
+        else:
+            jobs = (job for matrix in weights.matrices for job in _matrix_jobs(origins, weights, matrix, None, pool))
+        for name, strips in groupby(_ahead(jobs, 2 * workers), itemgetter(0)):
             values = np.concatenate([strip.result() for _, strip in strips])
             bar.update(values.nbytes if values.ndim > 1 else 0)
             yield Tensor(name, values)
 
 
-def _matrix_jobs(matrix: Matrix, stack: Stack, inputs: Floats | None, embeds: bool, pool: Executor) -> Iterator[Job]:
-    step = max(STRIP_WEIGHTS // matrix.columns // ROW_MULTIPLE, 1) * ROW_MULTIPLE
+def _calibrated_jobs(
+    origins: Origins, weights: Weights, observer: Generator[Evidence, Floats, None], pool: Executor
+) -> Iterator[Job]:
+    """Each matrix has to be finished before the next one's input is known."""
+    if weights.embedding != weights.head:
+        yield from _matrix_jobs(origins, weights, weights.embedding, None, pool)
+    evidence = next(observer)
+    for matrix in chain.from_iterable(weights.layers):
+        rounded = np.empty((matrix.rows, matrix.columns), np.float32)
+        jobs = list(_matrix_jobs(origins, weights, matrix, evidence, pool, rounded))
+        for _, strip in jobs:
+            strip.result()
+        yield from jobs
+        evidence = observer.send(rounded)
+    observer.close()
+    yield from _matrix_jobs(origins, weights, weights.head, evidence, pool)
+
+
+def _matrix_jobs(
+    origins: Origins,
+    weights: Weights,
+    matrix: Matrix,
+    evidence: Evidence | None,
+    pool: Executor,
+    rounded: Floats | None = None,
+) -> Iterator[Job]:
+    """The jobs also fill in `rounded`, with the matrix that the artifact in effect multiplies by."""
+    stack, step = origins.matrices[matrix], max(STRIP_WEIGHTS // matrix.columns // ROW_MULTIPLE, 1) * ROW_MULTIPLE
     rounding = Rounding(matrix.format)
     if matrix.rotated:
-        strips = map(stack.read, _strips(range(matrix.rows), step))
-        rounding = Rounding.rotating(matrix.format, strips, inputs)
+        rounding = Rounding.rotating(matrix.format, map(stack.read, _strips(range(matrix.rows), step)), evidence)
+
+    def pack(rows: range) -> NDArray[np.uint32]:
+        strip = stored_rows(stack, rows, matrix.format) if matrix.repacked else rounding.apply(stack.read(rows), rows)
+        if rounded is not None:
+            rounded[rows.start : rows.stop] = rounding.restore(strip)
+        return strip.pack()
+
     if matrix.gain:
         yield matrix.gain.name, pool.submit(np.full, matrix.columns, stack.norm * rounding.input_gain(), np.float32)
-    if embeds and matrix.rotated:
+    if matrix == weights.embedding and matrix.rotated:
         yield matrix.row_gain.name, pool.submit(np.asarray, rounding.input_gain(), np.float32)
     for piece in matrix.pieces:
         for rows in _strips(piece.rows, FEEDBACK_STRIP_ROWS if rounding.feedback else step):
-            yield piece.name, pool.submit(_pack, stack, rows, rounding)
+            yield piece.name, pool.submit(pack, rows)
 
 
 def _strips(rows: range, step: int) -> list[range]:
@@ -78,7 +108,3 @@ def _ahead(jobs: Iterator[Job], count: int) -> Iterator[Job]:
         if len(queue) > count:
             yield queue.popleft()
     yield from queue
-
-
-def _pack(stack: Stack, rows: range, rounding: Rounding) -> NDArray[np.uint32]:
-    return rounding.apply(stack.read(rows)).pack()

@@ -1,49 +1,77 @@
 """The one decoder, as the three stages of a step."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from kilnlm import plan
 from kilnlm_compile.formats import padded
 from kilnlm_compile.graph import Graph, Resources, Tensor
 from kilnlm_compile.kernels.epilogues import Residual, RotateAndCache, Store, SwiGlu
 from kilnlm_compile.kernels.inputs import Rotations
+from kilnlm_compile.kernels.norms import NormalizeAndAdd, NormalizeHeads
 from kilnlm_compile.kernels.sampler import Sample
-from kilnlm_compile.kernels.state import Heads, state_layout
+from kilnlm_compile.kernels.state import PAGE, Heads, Window, ring_pages, state_layout
 from kilnlm_compile.operators import Bounds, Operators
 from kilnlm_compile.spec import Spec
-from kilnlm_compile.weights import Weights
+from kilnlm_compile.weights import Matrix, Vector, Weights
 
 
-def heads_of(spec: Spec) -> Heads:
-    return Heads(spec.heads, spec.kv_heads, spec.head_dim)
+def heads_of(spec: Spec, window: Window | None = None) -> Heads:
+    return Heads(spec.heads, spec.kv_heads, spec.head_dim, spec.score_scale, spec.score_cap, window)
 
 
 def layers(ops: Operators, spec: Spec, weights: Weights) -> None:
-    heads, hidden = heads_of(spec), _hidden(ops, spec)
-    residual = Residual(spec.hidden_size)
+    hidden = _hidden(ops, spec)
 
-    ops.embed(weights.embedding, sampled=_sampled(ops), out=hidden)
-    rotations = ops.rows_of(2 * heads.dim)
-    ops.launch(Rotations(heads.dim), frequencies=ops.vector(weights.rope), out=rotations)
+    def rotations_of(frequencies: Vector, template: Rotations) -> Tensor:
+        ops.launch(template, frequencies=ops.vector(frequencies), out=(out := ops.rows_of(2 * spec.head_dim)))
+        return out
 
-    for index, layer in enumerate(weights.layers):
-        cache = ops.graph.persistent(f"cache.{index}", ops.layout["pages"] * heads.page_halves // 2)
+    def add(x: Tensor, matrix: Matrix, norm: Vector | None) -> None:
+        if norm is None:
+            ops.linear(x, matrix, Residual(spec.hidden_size), out=hidden)
+        else:
+            ops.linear(x, matrix, Store(spec.hidden_size), out=(result := ops.rows_of(spec.hidden_size)))
+            ops.launch(NormalizeAndAdd(spec.hidden_size, spec.norm_eps), x=result, gain=ops.vector(norm), out=hidden)
+
+    ops.embed(weights.embedding, spec.embedding_scale, sampled=_sampled(ops), out=hidden)
+    plain = Rotations(spec.head_dim, spec.rotated_dims)
+    full = rotations_of(weights.rope, replace(plain, gain=spec.rope_gain, switches="rope_switch" in ops.layout))
+    sliding = rotations_of(weights.sliding_rope, plain) if weights.sliding_rope else full
+
+    for index, (layer, vectors) in enumerate(zip(weights.layers, weights.layer_vectors, strict=True)):
+        slides = index in spec.sliding_layers
+        heads = heads_of(spec, _window(spec, ops.layout) if slides else None)
+        pages = heads.window.pages if heads.window else ops.layout["pages"]
+        cache = ops.graph.persistent(f"cache.{index}", pages * heads.page_halves // 2)
         queries, attended = ops.rows_of(heads.width), ops.rows_of(heads.width)
-        ops.linear(hidden, layer.qkv, RotateAndCache(heads), rotations=rotations, cache=cache, out=queries)
+
+        rotate = RotateAndCache(heads, spec.qkv_bias)
+        buffers = {"rotations": sliding if slides else full, "cache": cache, "out": queries}
+        if vectors.qkv_bias:
+            buffers["bias"] = ops.vector(vectors.qkv_bias)
+        if vectors.head_norms is None:
+            ops.linear(hidden, layer.qkv, rotate, **buffers)
+        else:
+            ops.linear(hidden, layer.qkv, Store(layer.qkv.rows), out=(projected := ops.rows_of(layer.qkv.rows)))
+            ops.launch(
+                NormalizeHeads(rotate, spec.norm_eps), x=projected, gain=ops.vector(vectors.head_norms), **buffers
+            )
         ops.attend(heads, queries, cache, attended)
-        ops.linear(attended, layer.attention_out, residual, out=hidden)
+        add(attended, layer.attention_out, vectors.attention_norm)
 
         activated = ops.rows_of(spec.intermediate_size)
-        ops.linear(hidden, layer.gate_up, SwiGlu(spec.intermediate_size), out=activated)
-        ops.linear(activated, layer.down, residual, out=hidden)
+        ops.linear(hidden, layer.gate_up, SwiGlu(spec.intermediate_size, spec.gelu), out=activated)
+        add(activated, layer.down, vectors.mlp_norm)
 
 
 def head(ops: Operators, spec: Spec, weights: Weights) -> None:
-    ops.linear(_hidden(ops, spec), weights.head, Store(padded(spec.vocab_size)), out=_logits(ops, spec))
+    ops.linear(_hidden(ops, spec), weights.head, Store(padded(spec.vocab_size), spec.logit_cap), out=_logits(ops, spec))
 
 
 def sample(ops: Operators, spec: Spec, weights: Weights) -> None:
-    ops.launch(Sample(spec.vocab_size), logits=_logits(ops, spec), sampled=_sampled(ops))
+    template = Sample(spec.tokenizer_size or spec.vocab_size, padded(spec.vocab_size))
+    ops.launch(template, logits=_logits(ops, spec), sampled=_sampled(ops))
 
 
 STAGES: dict[plan.Stage, Callable[[Operators, Spec, Weights], None]] = {
@@ -59,9 +87,17 @@ def lower_decoder(
     context: int,
     operators: type[Operators],
     programs: Mapping[plan.Stage, Sequence[Bounds]],
+    sequences: int = 1,
 ) -> tuple[plan.Plan, Resources]:
     """A plan with every stage built for each of its bounds. The target fills in the kernels."""
-    resources, layout = Resources(), state_layout(programs["layers"][-1].rows, context)
+    resources, layout = Resources(), state_layout(programs["layers"][-1].rows, sequences * -(-context // PAGE) * PAGE)
+    if spec.window and spec.window >= context:
+        spec = replace(spec, window=None)
+    if spec.window and spec.sliding_layers and sequences == 1:
+        layout["window"] = spec.window
+        layout["window_pages"] = min(ring_pages(spec.window, layout["max_tokens"]), layout["pages"])
+    if spec.rope_switch and spec.rope_switch < context:
+        layout["rope_switch"] = spec.rope_switch
 
     def program(stage: plan.Stage, bounds: Bounds) -> plan.Program:
         graph = Graph(resources)
@@ -87,6 +123,10 @@ def lower_decoder(
             if "choice" in launch:
                 resources.choices[launch["choice"]]["rows"] = 1
     return result, resources
+
+
+def _window(spec: Spec, layout: plan.StateLayout) -> Window | None:
+    return Window(spec.window, layout.get("window_pages", layout["pages"])) if spec.window else None
 
 
 def _hidden(ops: Operators, spec: Spec) -> Tensor:

@@ -9,7 +9,13 @@ from kilnlm_compile.checkpoint import Checkpoint, StoredTensor
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.weights import Matrix, Vector, Weights
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# The text model's prefix and its head: alone, and as transformers has saved it beside a vision model.
+LAYOUTS = {
+    "model": "lm_head.weight",
+    "model.language_model": "lm_head.weight",
+    "language_model.model": "language_model.lm_head.weight",
+}
+VISION = "vision_tower.", "multi_modal_projector."
 # Old checkpoints store these frequencies, which transformers also recomputes from the config.
 IGNORED_SUFFIX = "rotary_emb.inv_freq"
 
@@ -41,59 +47,80 @@ class Stack:
 
 @dataclass(frozen=True)
 class Origins:
-    rope: NDArray[np.uint32]
+    vectors: dict[Vector, NDArray[np.uint32] | NDArray[np.float32]]
     matrices: dict[Matrix, Stack]
 
 
 def map_tensors(checkpoint: Checkpoint, spec: Spec, weights: Weights) -> Origins:
     """Check every name and shape, and read the vectors. Matrices are read later, a strip at a time."""
-    hidden, inner = spec.hidden_size, spec.intermediate_size
-    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    rotated = queries + keys
+    hidden, inner, dim = spec.hidden_size, spec.intermediate_size, spec.head_dim
+    root = next((root for root in LAYOUTS if f"{root}.norm.weight" in checkpoint), "model")
+    widths = {"q": spec.heads * dim, "k": spec.kv_heads * dim, "v": spec.kv_heads * dim}
+    in_head = np.r_[_interleaved(spec.rotated_dims), spec.rotated_dims : dim]
+    paired = np.arange(sum(widths.values())).reshape(-1, dim)
+    paired[: -spec.kv_heads] = paired[: -spec.kv_heads, in_head]
 
-    def norm(name: str) -> NDArray[np.float32]:
-        return checkpoint.take(f"{name}.weight", hidden).read(0, hidden)
+    def norm(name: str, size: int = hidden) -> NDArray[np.float32]:
+        return checkpoint.take(f"{name}.weight", size).read(0, size) + np.float32(spec.norm_offset)
 
-    def linear(name: str, rows: int, columns: int = hidden) -> StoredTensor:
-        return checkpoint.take(f"{name}_proj.weight", rows, columns)
+    def stacked(prefix: str, joined: str, rows: dict[str, int]) -> list[StoredTensor]:
+        parts = {joined: sum(rows.values())} if spec.joined_matrices else rows
+        return [checkpoint.take(f"{prefix}.{name}_proj.weight", count, hidden) for name, count in parts.items()]
 
-    origins = Origins(_rope_frequencies(spec, weights.rope), _vocabulary_matrices(checkpoint, spec, weights))
-    origins.matrices[weights.head] = replace(origins.matrices[weights.head], norm=norm("model.norm"))
-    for index, layer in enumerate(weights.layers):
-        prefix = f"model.layers.{index}"
+    origins = Origins(_rope_tables(spec, weights), _vocabulary_matrices(checkpoint, spec, weights, root))
+    matrices, vectors = origins.matrices, origins.vectors
+    matrices[weights.head] = replace(matrices[weights.head], norm=norm(f"{root}.norm"))
+    for index, (layer, extra) in enumerate(zip(weights.layers, weights.layer_vectors, strict=True)):
+        prefix = f"{root}.layers.{index}"
         attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
-        qkv = [linear(f"{attention}.q", queries), linear(f"{attention}.k", keys), linear(f"{attention}.v", keys)]
-        gate_up = [linear(f"{mlp}.gate", inner), linear(f"{mlp}.up", inner)]
-        paired = np.r_[_interleaved(rotated, spec.head_dim), rotated : rotated + keys]
-        origins.matrices[layer.qkv] = Stack(qkv, paired, norm=norm(f"{prefix}.input_layernorm"))
-        origins.matrices[layer.attention_out] = Stack([linear(f"{attention}.o", hidden, queries)])
-        origins.matrices[layer.gate_up] = Stack(
-            gate_up, _interleaved(2 * inner, 2 * inner), norm=norm(f"{prefix}.post_attention_layernorm")
-        )
-        origins.matrices[layer.down] = Stack([linear(f"{mlp}.down", hidden, inner)])
+        # Llama's norm of this name comes before the MLP. Gemma's is on the output of attention.
+        between = norm(f"{prefix}.post_attention_layernorm")
+        if extra.attention_norm and extra.mlp_norm:
+            vectors[extra.attention_norm], between = between, norm(f"{prefix}.pre_feedforward_layernorm")
+            vectors[extra.mlp_norm] = norm(f"{prefix}.post_feedforward_layernorm")
+        if extra.head_norms:
+            vectors[extra.head_norms] = np.concatenate([norm(f"{attention}.{of}_norm", dim)[in_head] for of in "qk"])
+        if extra.qkv_bias:
+            biases = [checkpoint.take(f"{attention}.{of}_proj.bias", size).read(0, size) for of, size in widths.items()]
+            vectors[extra.qkv_bias] = np.concatenate(biases)[paired.ravel()]
+        qkv, gate_up = stacked(attention, "qkv", widths), stacked(mlp, "gate_up", {"gate": inner, "up": inner})
+        matrices[layer.qkv] = Stack(qkv, paired.ravel(), norm=norm(f"{prefix}.input_layernorm"))
+        matrices[layer.attention_out] = Stack([checkpoint.take(f"{attention}.o_proj.weight", hidden, widths["q"])])
+        matrices[layer.gate_up] = Stack(gate_up, _interleaved(2 * inner), norm=between)
+        matrices[layer.down] = Stack([checkpoint.take(f"{mlp}.down_proj.weight", hidden, inner)])
     for tensor in checkpoint.untaken():
-        if not tensor.name.endswith(IGNORED_SUFFIX):
-            raise tensor.error(f"has no place in the {spec.family} model that config.json describes")
+        sees = root != "model" and tensor.name.removeprefix("model.").startswith(VISION)
+        if not sees and not tensor.name.endswith(IGNORED_SUFFIX):
+            raise tensor.error(f"has no place in the {spec.family} model that {checkpoint.described_by} describes")
     return origins
 
 
-def _vocabulary_matrices(checkpoint: Checkpoint, spec: Spec, weights: Weights) -> dict[Matrix, Stack]:
+def _vocabulary_matrices(checkpoint: Checkpoint, spec: Spec, weights: Weights, root: str) -> dict[Matrix, Stack]:
     def take(name: str) -> StoredTensor:
         return checkpoint.take(name, spec.vocab_size, spec.hidden_size)
 
+    embedding, head = f"{root}.embed_tokens.weight", LAYOUTS[root]
     if not spec.tied_embeddings:
-        return {weights.embedding: Stack([take(EMBEDDING)]), weights.head: Stack([take(HEAD)])}
+        return {weights.embedding: Stack([take(embedding)]), weights.head: Stack([take(head)])}
     # A tied matrix may be saved under either name, or both.
-    first, *others = [take(name) for name in (EMBEDDING, HEAD) if name in checkpoint] or [take(EMBEDDING)]
+    first, *others = [take(name) for name in (embedding, head) if name in checkpoint] or [take(embedding)]
     return {weights.head: Stack([first], twin=others[0] if others else None)}
 
 
-def _interleaved(rows: int, span: int) -> NDArray[np.intp]:
-    """Row numbers that alternate between the two halves of each span: 0, span/2, 1, span/2 + 1, ..."""
-    return np.arange(rows).reshape(-1, 2, span // 2).transpose(0, 2, 1).ravel()
+def _interleaved(rows: int) -> NDArray[np.intp]:
+    """Row numbers that alternate between the two halves: 0, rows/2, 1, rows/2 + 1, ..."""
+    return np.arange(rows).reshape(2, -1).T.ravel()
 
 
-def _rope_frequencies(spec: Spec, vector: Vector) -> NDArray[np.uint32]:
-    """In 2**-32 turns a position, so that a kernel's multiplication wraps to the exact angle."""
-    turns = np.rint(spec.rope_frequencies / (2 * np.pi) * 2**32).astype(np.uint32)
-    return np.pad(turns, (0, vector.length - len(turns)))
+def _rope_tables(spec: Spec, weights: Weights) -> dict[Vector, NDArray[np.uint32] | NDArray[np.float32]]:
+    def turns(vector: Vector, *tables: NDArray[np.float64]) -> NDArray[np.uint32]:
+        """In 2**-32 turns a position, so that a kernel's multiplication wraps to the exact angle."""
+        radians = np.concatenate([np.pad(table, (0, spec.unrotated_dims // 2)) for table in tables])
+        wrapped = np.rint(radians / (2 * np.pi) * 2**32) % 2**32
+        return np.pad(wrapped.astype(np.uint32), (0, vector.length - len(wrapped)))
+
+    long = [spec.rope_frequencies(long=True)] if spec.rope_switch else []
+    tables = {weights.rope: [spec.rope_frequencies(), *long]}
+    if weights.sliding_rope:
+        tables[weights.sliding_rope] = [spec.rope_frequencies(sliding=True)]
+    return {vector: turns(vector, *frequencies) for vector, frequencies in tables.items()}

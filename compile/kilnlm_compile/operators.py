@@ -49,11 +49,11 @@ class Operators(ABC):
     def vector(self, vector: Vector) -> Tensor:
         return self.graph.persistent(vector.name, vector.length, [vector.name])
 
-    def embed(self, matrix: Matrix, **buffers: Tensor) -> None:
+    def embed(self, matrix: Matrix, scale: float = 1.0, **buffers: Tensor) -> None:
         if matrix.rotated:
             buffers["gain"] = self.vector(matrix.row_gain)
         for weights, rows in self._parts(matrix):
-            template = Embed(matrix.format, len(rows), matrix.columns, matrix.rotated)
+            template = Embed(matrix.format, len(rows), matrix.columns, matrix.rotated, scale)
             self.launch(template, rows.start, weights=weights, **buffers)
 
     def linear(self, x: Tensor, matrix: Matrix, then: Epilogue, **buffers: Tensor) -> None:
@@ -65,11 +65,11 @@ class Operators(ABC):
         if matrix.gain:
             buffers["gain"] = self.vector(matrix.gain)
         choice = Choice(work, self.product_variants(work), self.bounds.rows, self.bounds.context)
-        self._carry_out(f"{matrix.name.split('.')[-1]}/{self.bounds.rows}", choice, buffers)
+        self._carry_out(f"{matrix.name.split('.')[-1]}.{matrix.format.name}/{self.bounds.rows}", choice, buffers)
 
     def attend(self, heads: Heads, queries: Tensor, cache: Tensor, out: Tensor) -> None:
         choice = Choice(heads, self.attention_variants(heads), self.bounds.rows, self.bounds.context)
-        label = f"attention/{self.bounds.rows}/{self.bounds.context}"
+        label = f"{'sliding_' if heads.window else ''}attention/{self.bounds.rows}/{self.bounds.context}"
         self._carry_out(label, choice, {"queries": queries, "cache": cache, "out": out})
 
     @abstractmethod

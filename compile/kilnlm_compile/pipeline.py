@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 
 from kilnlm.artifact import FORMAT_VERSION, MANIFEST_FILE, Artifact, Manifest, artifact_files
@@ -48,8 +48,6 @@ def compile_model(
 ) -> Artifact:
     """Compile a hub id, a folder or a GGUF file. The steps run from quick to slow, so that most errors come at once."""
     targets = sorted(set(targets))
-    if quant is not None and quant not in FORMATS:
-        raise KilnError(f"There is no weight format {quant!r}. Choose from {', '.join(FORMATS)}.")
     check_targets(targets, platforms)
     if calibration_text is not None and calibrate is False:
         raise KilnError("A calibration text was given, but calibration is turned off.")
@@ -60,11 +58,12 @@ def compile_model(
         source = locate(os.fspath(model), None if lora is None else os.fspath(lora))
         config, generation = source.config, source.generation()
         spec = read_spec(config)
-        quant, repack = _choose_format(source, quant, calibrate)
-        context = _context_length(context, spec)
+        quant, repack = choose_format(source, quant, calibrate)
+        context = context_length(context, spec)
         tokenizer = source.tokenizer()
         if tokenizer.size > spec.vocab_size:
             raise config.error("vocab_size", f"is {spec.vocab_size}, but the tokenizer has {tokenizer.size} tokens")
+        spec = replace(spec, tokenizer_size=tokenizer.size if tokenizer.size < spec.vocab_size else None)
         stops = stop_token_ids([config, generation], tokenizer, spec.vocab_size)
         sampling = sampling_defaults(generation)
 
@@ -89,7 +88,7 @@ def compile_model(
         manifest = Manifest(
             format=FORMAT_VERSION,
             name=source.name,
-            spec=asdict(spec),
+            spec=spec.record(),
             quant=quant,
             calibrated=texts is not None,
             context_length=context,
@@ -105,8 +104,10 @@ def compile_model(
     return Artifact.open(output)
 
 
-def _choose_format(source: Source, quant: str | None, calibrate: bool | None) -> tuple[str, bool]:
+def choose_format(source: Source, quant: str | None, calibrate: bool | None) -> tuple[str, bool]:
     """The format, and whether the checkpoint's codes are kept."""
+    if quant is not None and quant not in FORMATS:
+        raise KilnError(f"There is no weight format {quant!r}. Choose from {', '.join(FORMATS)}.")
     stored = source.stored_format()
     format = FORMATS[quant] if quant else stored or Q4
     if calibrate and not format.scaled:
@@ -128,7 +129,7 @@ def _calibrates_by_default(quant: str, weights: Weights) -> bool:
     return parameters <= MAX_CALIBRATED_PARAMETERS
 
 
-def _context_length(requested: int | None, spec: Spec) -> int:
+def context_length(requested: int | None, spec: Spec) -> int:
     if requested is None:
         return min(spec.max_positions, DEFAULT_CONTEXT)
     if not MIN_CONTEXT <= requested <= spec.max_positions:

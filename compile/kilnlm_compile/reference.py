@@ -12,12 +12,13 @@ from kilnlm_compile.formats import GROUP, TILE, Quantized
 from kilnlm_compile.kernels.epilogues import Residual, RotateAndCache, Store, SwiGlu
 from kilnlm_compile.kernels.state import PAGE, Heads
 from kilnlm_compile.kernels.vectors import LOG2_E
+from kilnlm_compile.spec import GELU_CUBIC, GELU_SLOPE
 from kilnlm_compile.variants import Product
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 
-SAMPLES = 24
+SAMPLES, SAMPLED_TOKENS = 24, 6
 # The error that a sum may have, as a share of its usual size. Rounding activations to int8 costs an eighth of this.
 LEEWAY = 0.04
 # As f16 values or scales these are 2^-7 to 2^-3, and as codes they leave all but three bits of sixteen to chance.
@@ -44,11 +45,11 @@ class _Inputs:
         self.fills.append({"buffer": role, "at": at, "words": count, "keep": keep, "force": force})
         return fill_words(self.fills[-1], len(self.fills) - 1)
 
-    def floats(self, role: str, rows: int, width: int, size: float = 1.0) -> Floats:
-        """Of either sign, and within a factor of four of `size`."""
+    def floats(self, role: str, rows: Indices, width: int, size: float = 1.0) -> Floats:
+        """Fills up to the last of `rows`, and returns those. Values have either sign, and are about `size`."""
         exponent = 126 + 2 * round(float(np.log2(size)) / 2)
-        words = self.words(role, 0, rows * width, 0x80FFFFFF, exponent << 23)
-        return words.view(np.float32).astype(np.float64).reshape(rows, width)
+        words = self.words(role, 0, (int(rows[-1]) + 1) * width, 0x80FFFFFF, exponent << 23)
+        return words.view(np.float32).reshape(-1, width)[rows].astype(np.float64)
 
     def cache(self, heads: Heads, tokens: int) -> NDArray[np.float16]:
         return self.words("cache", 0, -(-tokens // PAGE) * heads.page_halves // 2, *CACHE_BITS).view(np.float16)
@@ -57,19 +58,20 @@ class _Inputs:
 def product_check(work: Product, tokens: int, key_run: int) -> plan.Check:
     """Only a few tiles of the matrix are filled, so the check is quick at any size."""
     inputs, input = _Inputs(), work.input
-    x = inputs.floats("x", tokens, input.columns)
+    some = np.unique(np.linspace(0, tokens - 1, SAMPLED_TOKENS).astype(np.intp))
+    x = inputs.floats("x", some, input.columns)
     if input.norm_eps is not None:
         x /= np.sqrt((x**2).mean(1, keepdims=True) + input.norm_eps)
     if input.has_gain:
-        x *= inputs.floats("gain", 1, input.columns, 1 / 16)
+        x *= inputs.floats("gain", some[:1], input.columns, 1 / 16)
     if input.rotated:
-        x = (x.reshape(-1, GROUP) @ HADAMARD).reshape(x.shape)
+        x = np.einsum("gi,ij->gj", x.reshape(-1, GROUP), HADAMARD).reshape(x.shape)
     rows, weights = _some_rows(inputs, work)
-    sums, size = x @ weights.T, float(np.sqrt((x**2).mean() * (weights**2).sum(1).max()))
+    sums, size = np.einsum("tc,rc->tr", x, weights), float(np.sqrt((x**2).mean() * (weights**2).sum(1).max()))
 
     rng, expected = np.random.default_rng(0), []
     errors = rng.choice([-LEEWAY * size, LEEWAY * size], (8, *sums.shape))
-    for output in _outputs(inputs, work, tokens, rows, size, key_run):
+    for output in _outputs(inputs, work, some, rows, size, key_run):
         chosen, values = _sample(output.at.size), output.values(sums)
         tolerance = max(np.abs(output.values(sums + error) - values).flat[chosen].max() for error in errors)
         expected.append(_expected(output.role, output.at.flat[chosen], values.flat[chosen], tolerance))
@@ -77,15 +79,20 @@ def product_check(work: Product, tokens: int, key_run: int) -> plan.Check:
 
 
 def attention_check(heads: Heads, tokens: int, depth: int, key_run: int) -> plan.Check:
-    inputs = _Inputs()
-    queries = inputs.floats("queries", tokens, heads.width, 1.5 / heads.dim**0.5).reshape(tokens, -1, heads.dim)
+    inputs, window = _Inputs(), heads.window.keys if heads.window else depth + tokens
+    # Deeper than this, a sliding layer's pages are no longer in order.
+    depth = min(depth, window)
+    every = np.arange(tokens)
+    queries = inputs.floats("queries", every, heads.width, 1.5 / heads.dim**0.5).reshape(tokens, -1, heads.dim)
     cache = inputs.cache(heads, depth + tokens)
-    inputs.floats("out", tokens, heads.width)
+    inputs.floats("out", every, heads.width)
     at, values = _sample(queries.size), []
     for token, head, dim in zip(*np.unravel_index(at, queries.shape), strict=True):
-        positions, kv_head = np.arange(depth + token + 1), head // heads.group
+        positions, kv_head = np.arange(depth + token + 1)[-window:], head // heads.group
         keys = cache[_cache_at(heads, positions[:, None], kv_head, np.arange(heads.dim), key_run)]
-        shares = 2 ** (keys.astype(np.float64) @ queries[token, head])
+        shares = 2 ** _capped(
+            keys.astype(np.float64) @ queries[token, head], heads.score_cap and heads.score_cap * LOG2_E
+        )
         values.append(shares @ cache[_cache_at(heads, positions, heads.kv + kv_head, dim, key_run)] / shares.sum())
     expected = _expected("out", at, np.array(values), LEEWAY * float(np.std(values)))
     return {"rows": tokens, "depth": depth, "fills": inputs.fills, "expected": [expected]}
@@ -107,36 +114,48 @@ def _some_rows(inputs: _Inputs, work: Product) -> tuple[Indices, Floats]:
     return np.concatenate(rows), np.concatenate(weights).astype(np.float64)
 
 
-def _outputs(inputs: _Inputs, work: Product, tokens: int, rows: Indices, size: float, key_run: int) -> list[_Output]:
-    token = np.arange(tokens)[:, None]
+def _outputs(
+    inputs: _Inputs, work: Product, tokens: Indices, rows: Indices, size: float, key_run: int
+) -> list[_Output]:
+    token = tokens[:, None]
     match work.epilogue:
-        case Store(stride) | Residual(stride):
-            earlier = inputs.floats("out", tokens, stride, size)[:, rows] * isinstance(work.epilogue, Residual)
+        case Store(stride, cap):
+            inputs.floats("out", tokens, stride, size)
+            return [_Output("out", token * stride + rows, lambda sums: _capped(sums, cap))]
+        case Residual(stride):
+            earlier = inputs.floats("out", tokens, stride, size)[:, rows]
             return [_Output("out", token * stride + rows, lambda sums: earlier + sums)]
-        case SwiGlu(width):
+        case SwiGlu(width, gelu):
             inputs.floats("out", tokens, width, size)
-            return [_Output("out", token * width + rows[::2] // 2, _swiglu)]
-        case RotateAndCache(heads):
+            return [_Output("out", token * width + rows[::2] // 2, lambda sums: _swiglu(sums, gelu))]
+        case RotateAndCache(heads, biased):
             inputs.floats("out", tokens, heads.width, size)
-            inputs.cache(heads, tokens)
+            inputs.cache(heads, int(tokens[-1]) + 1)
             table = inputs.floats("rotations", tokens, 2 * heads.dim)
+            bias = inputs.floats("bias", tokens[:1], work.rows, size)[:, rows] if biased else 0
             head, dim = np.divmod(rows, heads.dim)
             is_query, is_value = head < heads.queries, head >= heads.queries + heads.kv
 
             def rotated(sums: Floats) -> Floats:
+                sums = sums + bias
                 partners = sums[:, np.arange(len(rows)) ^ 1]
                 return np.where(is_value, sums, sums * table[:, dim] + partners * table[:, heads.dim + dim])
 
-            scale, cached = LOG2_E / heads.dim**0.5, _cache_at(heads, token, head - heads.queries, dim, key_run)
+            scale, cached = heads.query_scale, _cache_at(heads, token, head - heads.queries, dim, key_run)
             return [
                 _Output("out", token * heads.width + rows[is_query], lambda sums: rotated(sums)[:, is_query] * scale),
                 _Output("cache", cached[:, ~is_query], lambda sums: rotated(sums)[:, ~is_query]),
             ]
 
 
-def _swiglu(sums: Floats) -> Floats:
+def _capped(values: Floats, cap: float | None) -> Floats:
+    return cap * np.tanh(values / cap) if cap else values
+
+
+def _swiglu(sums: Floats, gelu: bool) -> Floats:
     gate, up = sums[:, ::2], sums[:, 1::2]
-    activated: Floats = gate * (1 + np.tanh(gate / 2)) / 2 * up
+    argument = GELU_SLOPE * (gate + GELU_CUBIC * gate**3) if gelu else gate
+    activated: Floats = gate * (1 + np.tanh(argument / 2)) / 2 * up
     return activated
 
 

@@ -1,6 +1,7 @@
 """The tensors that an artifact stores for a spec: names, shapes, formats and pieces."""
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from kilnlm_compile.formats import Q3, Q4, Q5, Q6, ROW_MULTIPLE, Format, padded
@@ -9,6 +10,9 @@ from kilnlm_compile.spec import Spec
 # A shard stays under 24 MiB with its header.
 PIECE_BYTES = 24 * 2**20 - 2**16
 HEAD_FORMATS = {Q3: Q5, Q4: Q6}
+WIDER_FORMATS = {Q3: Q4, Q4: Q5}
+# One layer in this many has a wider MLP. Five bits are slow to unpack, so more would cost over 5% of decoding.
+LAYERS_PER_WIDE_MLP = 10
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Matrix:
     """Whether its input comes through an RMS norm."""
     rotated: bool = False
     """Whether it is stored for an input that is scaled by channel and then put through Hadamard transforms."""
+    repacked: bool = False
+    """Whether its codes and scales are the checkpoint's own."""
 
     @property
     def gain(self) -> Vector | None:
@@ -69,13 +75,27 @@ class LayerWeights(NamedTuple):
     down: Matrix
 
 
+class LayerVectors(NamedTuple):
+    qkv_bias: Vector | None
+    head_norms: Vector | None
+    attention_norm: Vector | None
+    mlp_norm: Vector | None
+
+
 @dataclass(frozen=True)
 class Weights:
     rope: Vector
+    sliding_rope: Vector | None
+    layer_vectors: list[LayerVectors]
     embedding: Matrix
     layers: list[LayerWeights]
     head: Matrix
     """The same record as `embedding` when the two are tied."""
+
+    @property
+    def vectors(self) -> list[Vector]:
+        """Those that belong to no matrix's input."""
+        return list(filter(None, [self.rope, self.sliding_rope, *chain.from_iterable(self.layer_vectors)]))
 
     @property
     def matrices(self) -> list[Matrix]:
@@ -89,20 +109,35 @@ def describe_weights(spec: Spec, format: Format) -> Weights:
     projected = attended + 2 * spec.kv_heads * spec.head_dim
     # An error in the output matrix reaches the logits undamped, so it gets more bits than the rest.
     head = Matrix("head", spec.vocab_size, hidden, HEAD_FORMATS.get(format, format), normed=True, rotated=rotated)
-    # A tied model saves enough on its one vocabulary matrix to pay for a bit where three hurt most.
-    qkv_format = Q4 if format == Q3 and spec.tied_embeddings else format
+    # A tied model saves enough on its one vocabulary matrix to pay for another bit where it helps most: in QKV if
+    # there are only three, and in the last MLPs, whose errors no later layer makes up for.
+    wider = WIDER_FORMATS.get(format, format) if spec.tied_embeddings else format
+    qkv_format = wider if format == Q3 else format
 
-    def layer(prefix: str) -> LayerWeights:
+    def layer(index: int) -> LayerWeights:
+        prefix = f"layers.{index}"
+        mlp_format = wider if spec.layers - index <= spec.layers // LAYERS_PER_WIDE_MLP else format
         return LayerWeights(
             Matrix(f"{prefix}.qkv", projected, hidden, qkv_format, normed=True, rotated=rotated),
             Matrix(f"{prefix}.attention_out", hidden, attended, format, rotated=rotated),
-            Matrix(f"{prefix}.gate_up", 2 * spec.intermediate_size, hidden, format, normed=True, rotated=rotated),
-            Matrix(f"{prefix}.down", hidden, spec.intermediate_size, format, rotated=rotated),
+            Matrix(f"{prefix}.gate_up", 2 * spec.intermediate_size, hidden, mlp_format, normed=True, rotated=rotated),
+            Matrix(f"{prefix}.down", hidden, spec.intermediate_size, mlp_format, rotated=rotated),
         )
 
+    def vectors(prefix: str) -> LayerVectors:
+        return LayerVectors(
+            Vector(f"{prefix}.qkv.bias", projected) if spec.qkv_bias else None,
+            Vector(f"{prefix}.head_norms", 2 * spec.head_dim) if spec.head_norms else None,
+            Vector(f"{prefix}.attention_norm", hidden) if spec.output_norms else None,
+            Vector(f"{prefix}.mlp_norm", hidden) if spec.output_norms else None,
+        )
+
+    one_table = -(-spec.head_dim // 32) * 16
     return Weights(
-        rope=Vector("rope", -(-spec.head_dim // 32) * 16),
+        rope=Vector("rope", spec.head_dim if spec.rope_switch else one_table),
+        sliding_rope=Vector("sliding_rope", one_table) if spec.sliding_rope_theta else None,
+        layer_vectors=[vectors(f"layers.{index}") for index in range(spec.layers)],
         embedding=head if spec.tied_embeddings else Matrix("embedding", spec.vocab_size, hidden, format),
-        layers=[layer(f"layers.{index}") for index in range(spec.layers)],
+        layers=[layer(index) for index in range(spec.layers)],
         head=head,
     )

@@ -36,6 +36,8 @@ class Engine:
         self._lock = threading.Lock()
         self._closed = False
         self._cached: list[int] = []
+        # The furthest that the cache has been written since it was last empty, and how its keys are rotated.
+        self._reach, self._long = 0, False
         # The stream that stepped last, and the step that was queued ahead for it.
         self._owner: list[int] | None = None
         self._ahead: Callable[[], bytes] | None = None
@@ -53,7 +55,7 @@ class Engine:
         """One row for each position after the first `skip`, computed from the start whatever the cache holds."""
         result = np.empty((len(tokens) - skip, self._vocab_size), np.float32)
         with self._lock:
-            self._forget(0)
+            self._rewind(0, len(tokens))
             for start in range(0, len(tokens), self._limits["max_tokens"]):
                 batch = tokens[start : start + self._limits["max_tokens"]]
                 self._extend(batch)
@@ -78,7 +80,7 @@ class Engine:
             self.device.close()
 
     def _next_token(self, tokens: list[int], sampling: Sampling, more: bool) -> int:
-        resumed = self._owner is tokens
+        resumed = self._owner is tokens and self._long == self._is_long(len(tokens))
         # Cleared while the step runs, so that an interrupt leaves nothing half-true behind.
         self._owner = None
         if resumed and self._ahead:
@@ -89,7 +91,8 @@ class Engine:
                 self._prepare(tokens, sampling)
             pending = self._sample(tokens[len(self._cached) :], len(self._cached))
             self._cached += tokens[len(self._cached) :]
-        self._ahead = self._sample([LAST_SAMPLED], len(tokens)) if more and self.device.asynchronous else None
+        ahead = more and self.device.asynchronous and self._long == self._is_long(len(tokens) + 1)
+        self._ahead = self._sample([LAST_SAMPLED], len(tokens)) if ahead else None
         token = int.from_bytes(pending(), "little")
         self._owner = tokens
         return token
@@ -101,9 +104,9 @@ class Engine:
             if cached != wanted:
                 break
             shared += 1
-        self._forget(shared)
+        self._rewind(shared, len(tokens))
         batch = self._limits["max_tokens"]
-        for start in range(shared, len(tokens) - batch, batch):
+        for start in range(len(self._cached), len(tokens) - batch, batch):
             self._extend(tokens[start : start + batch])
         top_k = min(sampling.top_k, self._vocab_size)
         self._state.set_sampling(0, sampling.temperature, top_k, sampling.top_p, sampling.seed)
@@ -125,6 +128,7 @@ class Engine:
 
     def _layers(self, batch: Sequence[int], position: int) -> Call:
         end = position + len(batch)
+        self._reach = max(self._reach, end)
         self._state.tokens[: len(batch), layout.TOKEN_ID] = batch
         self._state.tokens[: len(batch), layout.TOKEN_POSITION] = range(position, end)
         return self._call("layers", len(batch), end)
@@ -141,6 +145,20 @@ class Engine:
             raise KilnError("The model is closed.")
         self.device.submit(self._state.words, calls)
 
+    def _is_long(self, length: int) -> bool:
+        return length > self._limits.get("rope_switch", length)
+
+    def _rewind(self, keep: int, length: int) -> None:
+        """Keep that many cached tokens for a sequence of this length, or none if their keys would not serve it."""
+        limits, long = self._limits, self._is_long(length)
+        overwritten = self._reach - limits.get("window_pages", limits["pages"]) * limits["page_size"]
+        usable = long == self._long and max(keep - limits.get("window", keep), 0) >= overwritten
+        self._forget(keep if usable else 0)
+        if "rope_switch" in limits:
+            self._state.words[layout.LONG_ROPE] = self._long = long
+
     def _forget(self, keep: int) -> None:
         del self._cached[keep:]
+        if not keep:
+            self._reach = 0
         self._owner = self._ahead = None

@@ -9,9 +9,10 @@ LOGITS = "logits"
 SAMPLED = "sampled"
 
 # What a WGSL variant may need.
-F16, SUBGROUPS, PACKED_DOT, LARGE_WORKGROUP = "shader-f16", "subgroups", "packed-dot", "workgroup-32k"
+F16, SUBGROUPS, PACKED_DOT, LARGE_WORKGROUPS = "shader-f16", "subgroups", "packed-dot", "large-workgroups"
+LARGE_WORKGROUP_BYTES, LARGE_WORKGROUP_THREADS = 32 * 2**10, 512
 
-TOKEN_COUNT, OUTPUT_COUNT = range(2)
+TOKEN_COUNT, OUTPUT_COUNT, LONG_ROPE, HEADER_WORDS = range(4)
 TOKEN_ID, TOKEN_POSITION, TOKEN_PAGE_TABLE, TOKEN_WORDS = range(4)
 OUTPUT_TOKEN, OUTPUT_TEMPERATURE, OUTPUT_TOP_K, OUTPUT_TOP_P, OUTPUT_SEED_LOW, OUTPUT_SEED_HIGH, OUTPUT_WORDS = range(7)
 ROW_COUNT: dict[Stage, int] = {"layers": TOKEN_COUNT, "head": OUTPUT_COUNT, "sample": OUTPUT_COUNT}
@@ -90,6 +91,9 @@ class StateLayout(TypedDict):
     tokens_at: int
     outputs_at: int
     pages_at: int
+    window: NotRequired[int]
+    window_pages: NotRequired[int]
+    rope_switch: NotRequired[int]
 
 
 class Library(TypedDict):

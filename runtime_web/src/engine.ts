@@ -2,8 +2,9 @@
 
 import type { Call, Device } from "./device.ts";
 import { KilnError } from "./errors.ts";
-import { LOGITS, OUTPUT_WORDS, type Plan, ROW_COUNT, SAMPLED, type Stage, TOKEN_WORDS } from "./plan.ts";
+import { LOGITS, LONG_ROPE, type Plan, ROW_COUNT, SAMPLED, type Stage } from "./plan.ts";
 import { droppable, Lock } from "./promises.ts";
+import { emptyState, placeOutputs, placeTokens } from "./state.ts";
 import type { Sampling, TokenSource } from "./text/generation.ts";
 
 const LAST_SAMPLED = -1;
@@ -13,6 +14,10 @@ export class Engine implements TokenSource {
   readonly #state: Int32Array<ArrayBuffer>;
   readonly #lock = new Lock();
   #cached: number[] = [];
+  /** The furthest that the cache has been written since it was last empty. */
+  #reach = 0;
+  /** How its keys are rotated. */
+  #long = false;
   /** The step that was queued ahead, and the stream that it is for. */
   #ahead: { owner: number[]; token: Promise<number> } | null = null;
 
@@ -21,10 +26,7 @@ export class Engine implements TokenSource {
     private readonly device: Device,
     private readonly vocabSize: number,
   ) {
-    const { tokens_at, max_tokens, outputs_at, max_outputs, pages_at, pages } = plan.state;
-    const ends = [tokens_at + max_tokens * TOKEN_WORDS, outputs_at + max_outputs * OUTPUT_WORDS, pages_at + pages];
-    this.#state = new Int32Array(Math.max(...ends));
-    for (let page = 0; page < pages; page++) this.#state[pages_at + page] = page;
+    this.#state = emptyState(plan.state);
   }
 
   /** Yields exactly `maxTokens` ids. The caller keeps prompt and output within the context. */
@@ -47,7 +49,7 @@ export class Engine implements TokenSource {
     return this.#lock.run(async () => {
       const { max_tokens, max_outputs } = this.plan.state;
       const result: Float32Array[] = [];
-      await this.#forget(0);
+      await this.#rewind(0, tokens.length);
       for (let start = 0; start < tokens.length; start += max_tokens) {
         const batch = tokens.slice(start, start + max_tokens);
         this.#extend(batch);
@@ -73,7 +75,8 @@ export class Engine implements TokenSource {
       pending = this.#sample(tokens.slice(this.#cached.length), this.#cached.length);
     }
     this.#cached.push(...tokens.slice(this.#cached.length));
-    this.#ahead = more ? { owner: tokens, token: this.#sample([LAST_SAMPLED], tokens.length) } : null;
+    const ahead = more && this.#long === this.#isLong(tokens.length + 1);
+    this.#ahead = ahead ? { owner: tokens, token: this.#sample([LAST_SAMPLED], tokens.length) } : null;
     return pending;
   }
 
@@ -81,11 +84,11 @@ export class Engine implements TokenSource {
   async #prepare(tokens: number[], signal?: AbortSignal): Promise<void> {
     let shared = 0;
     while (shared < tokens.length - 1 && this.#cached[shared] === tokens[shared]) shared++;
-    await this.#forget(shared);
+    await this.#rewind(shared, tokens.length);
     const batch = this.plan.state.max_tokens;
     // One batch waits behind the running one: the device never idles, and an abort leaves little to drain.
     let running: Promise<void> | undefined;
-    for (let start = shared; start < tokens.length - batch; start += batch) {
+    for (let start = this.#cached.length; start < tokens.length - batch; start += batch) {
       signal?.throwIfAborted();
       this.#extend(tokens.slice(start, start + batch));
       const queued = droppable(this.device.wait());
@@ -114,7 +117,7 @@ export class Engine implements TokenSource {
   }
 
   async #head(first: number, rows: number): Promise<Float32Array[]> {
-    for (let row = 0; row < rows; row++) this.#state[this.plan.state.outputs_at + row * OUTPUT_WORDS] = first + row;
+    placeOutputs(this.#state, this.plan.state, first, rows);
     this.device.submit(this.#state, [this.#call("head", rows)]);
     const rowBytes = 4 * this.plan.logits_stride;
     const data = await this.device.read(LOGITS, rows * rowBytes);
@@ -122,10 +125,8 @@ export class Engine implements TokenSource {
   }
 
   #layers(batch: number[], position: number): Call {
-    const { tokens_at, pages_at } = this.plan.state;
-    for (const [row, id] of batch.entries()) {
-      this.#state.set([id, position + row, pages_at], tokens_at + row * TOKEN_WORDS);
-    }
+    placeTokens(this.#state, this.plan.state, batch, position);
+    this.#reach = Math.max(this.#reach, position + batch.length);
     return this.#call("layers", batch.length, position + batch.length);
   }
 
@@ -136,10 +137,25 @@ export class Engine implements TokenSource {
     return { launches: program.launches, rows };
   }
 
+  #isLong(length: number): boolean {
+    return length > (this.plan.state.rope_switch ?? length);
+  }
+
+  /** Keeps that many cached tokens for a sequence of this length, or none if their keys would not serve it. */
+  async #rewind(keep: number, length: number): Promise<void> {
+    const { window = keep, pages, window_pages = pages, page_size, rope_switch } = this.plan.state;
+    const long = this.#isLong(length);
+    const usable = long === this.#long && Math.max(keep - window, 0) >= this.#reach - window_pages * page_size;
+    await this.#forget(usable ? keep : 0);
+    this.#long = long;
+    if (rope_switch) this.#state[LONG_ROPE] = Number(long);
+  }
+
   async #forget(keep: number): Promise<void> {
     // The step that is dropped must finish first, or a third read could be in flight.
     await this.#ahead?.token;
     this.#ahead = null;
     this.#cached.length = keep;
+    if (!keep) this.#reach = 0;
   }
 }

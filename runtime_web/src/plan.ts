@@ -7,8 +7,11 @@ export const LOGITS = "logits";
 export const SAMPLED = "sampled";
 
 export const ROW_COUNT: Record<Stage, number> = { layers: 0, head: 1, sample: 1 };
+export const LONG_ROPE = 2;
 export const TOKEN_WORDS = 3;
 export const OUTPUT_WORDS = 6;
+/** A result passes its check if it is within this many steps of the stored value. */
+export const CHECK_STEPS = 16;
 
 export interface Kernel {
   writes: boolean[];
@@ -21,12 +24,49 @@ export interface Launch {
   groups: number;
   rows_per_group: number;
   ends_submit?: boolean;
+  choice?: string;
 }
 
 export interface Program {
   max_rows: number;
   max_context: number;
   launches: Launch[];
+}
+
+export interface Variant {
+  name: string;
+  needs: string[];
+  launches: Launch[];
+}
+
+export interface Fill {
+  buffer: string;
+  at: number;
+  words: number;
+  keep: number;
+  force: number;
+}
+
+export interface Expected {
+  buffer: string;
+  half: boolean;
+  at: number[];
+  step: number;
+  values: number[];
+}
+
+export interface Check {
+  rows: number;
+  depth: number;
+  fills: Fill[];
+  expected: Expected[];
+}
+
+export interface Choice {
+  variants: [Variant, ...Variant[]];
+  rows: number;
+  depth: number;
+  check: Check;
 }
 
 export interface StateLayout {
@@ -37,6 +77,9 @@ export interface StateLayout {
   tokens_at: number;
   outputs_at: number;
   pages_at: number;
+  window?: number;
+  window_pages?: number;
+  rope_switch?: number;
 }
 
 export interface Plan {
@@ -45,4 +88,5 @@ export interface Plan {
   stages: Record<Stage, Program[]>;
   state: StateLayout;
   logits_stride: number;
+  choices?: Record<string, Choice>;
 }

@@ -10,7 +10,7 @@ from kilnlm_compile.formats import F16, Q3, Q4, Q5, Q6, Q8, padded
 from kilnlm_compile.kernels.epilogues import Residual, RotateAndCache, Store, SwiGlu
 from kilnlm_compile.kernels.inputs import Rotations
 from kilnlm_compile.kernels.sampler import Sample
-from kilnlm_compile.kernels.state import PAGE, Heads
+from kilnlm_compile.kernels.state import PAGE, Heads, Window
 from kilnlm_compile.quantize import quantize
 from kilnlm_compile.weights import Matrix, Piece
 
@@ -75,15 +75,21 @@ def product(rig, tokens, *, format, rows, columns, then, norm=False, rotated=Fal
     out = rig.normal(tokens + 1, width)
     buffers = {"out": rig.buffer("out", out)}
     match then:
-        case Store():
+        case Store(_, cap):
             # Rows that pad the last vector may be written, as zeros.
             out[:, rows:] = rig.contents["out"][:, rows:] = 0
-            out[:tokens, :rows] = result
+            out[:tokens, :rows] = cap * np.tanh(result / cap) if cap else result
         case Residual():
             out[:tokens] += result
+        case SwiGlu(gelu=True):
+            gate = result[:, ::2]
+            out[:tokens] = gate / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * result[:, 1::2]
         case SwiGlu():
             out[:tokens] = result[:, ::2] / (1 + np.exp(-result[:, ::2])) * result[:, 1::2]
-        case RotateAndCache(heads):
+        case RotateAndCache(heads, biased):
+            if biased:
+                buffers["bias"] = rig.buffer("bias", bias := rig.normal(rows))
+                result = result + bias
             angles = rig.normal(tokens, heads.dim // 2)
             buffers["rotations"] = rig.buffer("rotations", rotation_table(angles))
             cache = rig.normal(rig.page_count, heads.kv, 2, PAGE, heads.dim)
@@ -113,7 +119,9 @@ def attention(rig, tokens, *, heads, depth):
     bound = rig.buffer("queries", queries), rig.buffer("cache", rig.stored_cache(cache)), rig.buffer("out", out)
     for token, (position, pages) in enumerate(placed):
         seen = np.concatenate(cache[pages], axis=2)[:, :, : position + 1].repeat(heads.group, 0).astype(np.float64)
-        shares = 2 ** np.einsum("hd,hkd->hk", queries[token], seen[:, 0])
+        seen = seen[:, :, -heads.window.keys :] if heads.window else seen
+        scores = np.einsum("hd,hkd->hk", queries[token], seen[:, 0]) * np.log(2)
+        shares = np.exp(heads.score_cap * np.tanh(scores / heads.score_cap) if heads.score_cap else scores)
         out[token] = np.einsum("hk,hkd->hd", shares / shares.sum(1, keepdims=True), seen[:, 1])
     rig.expect("out", out, EXACT)
     rig.ops.attend(heads, *bound)
@@ -141,7 +149,7 @@ def rotations(rig, tokens, *, dim):
     frequencies = 5e5 ** (-np.arange(0, dim, 2) / dim)
     turns = np.rint(frequencies / (2 * np.pi) * 2**32).astype(np.uint32)
     out = rig.normal(tokens + 1, 2 * dim)
-    rig.ops.launch(Rotations(dim), frequencies=rig.buffer("frequencies", turns), out=rig.buffer("out", out))
+    rig.ops.launch(Rotations(dim, dim), frequencies=rig.buffer("frequencies", turns), out=rig.buffer("out", out))
     out[:tokens] = rotation_table(rig.tokens[:tokens, plan.TOKEN_POSITION, None] * frequencies)
     rig.expect("out", out, 5e-5)
     return tokens
@@ -188,24 +196,26 @@ def sampling(rig, tokens, *, size):
         bits = mix(mix(kept.astype(np.uint64) ^ stream) ^ mix(mix(stream ^ low)))
         noise = -np.log(-np.log1p(-((bits >> 1) + 0.5) / 2**31))
         expected[row] = kept[np.argmax(values[kept] / temperature + noise)] if temperature else kept[0]
-    rig.ops.launch(Sample(size), logits=rig.buffer("logits", logits), sampled=rig.buffer("sampled", expected * 0 - 1))
+    rig.ops.launch(
+        Sample(size, padded(size)), logits=rig.buffer("logits", logits), sampled=rig.buffer("sampled", expected * 0 - 1)
+    )
     rig.expect("sampled", expected, 0)
     return count
 
 
-def qkv(heads):
-    return {"rows": (heads.queries + 2 * heads.kv) * heads.dim, "then": RotateAndCache(heads), "norm": True}
+def qkv(heads, biased=False):
+    return {"rows": (heads.queries + 2 * heads.kv) * heads.dim, "then": RotateAndCache(heads, biased), "norm": True}
 
 
 PRODUCTS = {
-    "q5 qkv": partial(product, format=Q5, columns=96, rotated=True, **qkv(Heads(3, 1, 48))),
+    "q5 qkv": partial(product, format=Q5, columns=96, rotated=True, **qkv(Heads(3, 1, 48), biased=True)),
     "q4 residual": partial(product, format=Q4, rows=96, columns=2208, then=Residual(96), rotated=True),
     "q3 swiglu split": partial(
-        product, format=Q3, rotated=True, rows=128, columns=32, then=SwiGlu(64), norm=True, split=True
+        product, format=Q3, rotated=True, rows=128, columns=32, then=SwiGlu(64, gelu=True), norm=True, split=True
     ),
     "q8 plain": partial(product, format=Q8, rows=32, columns=64, then=Residual(32)),
     "q6 head": partial(
-        product, format=Q6, rotated=True, rows=77, columns=608, then=Store(128), norm=True, stage="head"
+        product, format=Q6, rotated=True, rows=77, columns=608, then=Store(128, cap=9.0), norm=True, stage="head"
     ),
     "f16 residual": partial(product, format=F16, rows=32, columns=160, then=Residual(32)),
     "f16 qkv split": partial(product, format=F16, columns=64, split=True, **qkv(Heads(4, 2, 16))),
@@ -215,6 +225,7 @@ ATTENTIONS = {
     "first token, heads of 96": partial(attention, heads=Heads(2, 2, 96), depth=0),
     "32 heads in pairs": partial(attention, heads=Heads(32, 16, 16), depth=200),
     "group of 7, heads of 16": partial(attention, heads=Heads(7, 1, 16), depth=127),
+    "window and cap": partial(attention, heads=Heads(2, 1, 32, score_cap=3.0, window=Window(300, 64)), depth=640),
     "heads of 256": partial(attention, heads=Heads(2, 1, 256), depth=33),
 }
 OTHERS = {

@@ -1,46 +1,79 @@
-"""Runs the unquantized model over the calibration text in NumPy, a layer at a time, to see each matrix's input."""
+"""Runs the calibration text through the model in NumPy, a matrix at a time: both as it is and as rounded so far."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import Executor
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
+from kilnlm_compile.calibration.operators import attention, gate, rms_norm
 from kilnlm_compile.mapping import Origins
 from kilnlm_compile.quantize import Floats
+from kilnlm_compile.rounding import Evidence
 from kilnlm_compile.spec import Spec
-from kilnlm_compile.weights import Matrix, Weights
+from kilnlm_compile.weights import Matrix, Vector, Weights
 
 EMBEDDING_STRIP = 4096
-MOMENT_BAND = 128
+# Work is cut up by these sizes and by text, never by the number of threads, which would change the sums.
+BAND = 256
+
+Pair = tuple[Floats, Floats]
+"""Activations `[text, token, channel]` of the exact model, and of the rounded one."""
 
 
-def input_moments(
+def observe(
     origins: Origins, spec: Spec, weights: Weights, texts: list[list[int]], pool: Executor
-) -> Iterator[Floats]:
-    """The mean outer product of the input of each layer's matrices, in order, and then of the head's."""
-    hidden = _embed(origins, weights.embedding, texts)
-    rotations = np.exp(1j * np.arange(hidden.shape[1])[:, None, None] * spec.rope_frequencies).astype(np.complex64)
+) -> Generator[Evidence, Floats, None]:
+    """Yields the evidence for each layer's matrices, then the head's. Send back each matrix as it was rounded."""
+    embedded = _embed(origins, weights.embedding, texts) * np.float32(spec.embedding_scale)
+    hidden = embedded, embedded.copy()
+    # A token counts once after the same two, so that a repetitive text does not pass for a long one.
+    tokens = len({tuple(text[: end + 1][-3:]) for text in texts for end in range(len(text))})
 
-    def normed(matrix: Matrix) -> Floats:
-        def norm(x: Floats) -> Floats:
-            scale: Floats = origins.matrices[matrix].norm / np.sqrt(np.square(x).mean(1, keepdims=True) + spec.norm_eps)
-            return x * scale
+    def each(function: Callable[..., Floats], *arguments: Floats) -> Floats:
+        return np.stack(list(pool.map(function, *arguments)))
 
-        return np.stack(list(pool.map(norm, hidden)))
+    def vector(name: Vector | None) -> Floats | None:
+        return name and origins.vectors[name].view(np.float32)
 
-    def through(matrix: Matrix, inputs: Floats, then: Callable[[Floats], Floats] = np.asarray) -> Floats:
-        values = origins.matrices[matrix].read(range(matrix.rows)).T
-        return np.stack(list(pool.map(lambda x: then(x @ values), inputs)))
+    def norm(pair: Pair, gain: Floats | float) -> Pair:
+        apply = partial(rms_norm, gain=gain, eps=spec.norm_eps)
+        return each(apply, pair[0]), each(apply, pair[1])
 
-    for layer in weights.layers:
-        yield _moments(inputs := normed(layer.qkv), pool)
-        yield _moments(inputs := through(layer.qkv, inputs, lambda x: _attend(x, spec, rotations)), pool)
-        hidden += through(layer.attention_out, inputs)
-        yield _moments(inputs := normed(layer.gate_up), pool)
-        yield _moments(inputs := through(layer.gate_up, inputs, _swiglu), pool)
-        hidden += through(layer.down, inputs)
-    yield _moments(normed(weights.head), pool)
+    def normed(matrix: Matrix) -> Pair:
+        return norm(hidden, origins.matrices[matrix].norm)
+
+    def expand(matrix: Matrix, inputs: Pair, then: Callable[[Floats], Floats]) -> Generator[Evidence, Floats, Pair]:
+        exact = origins.matrices[matrix].read(range(matrix.rows))
+        shortfall = exact @ _mean_product(inputs[0] - inputs[1], inputs[1], pool)
+        rounded = yield Evidence(tokens, _mean_product(inputs[1], inputs[1], pool), shortfall)
+        return each(lambda x: then(x @ exact.T), inputs[0]), each(lambda x: then(x @ rounded.T), inputs[1])
+
+    def add(matrix: Matrix, inputs: Pair, gain: Floats | None) -> Generator[Evidence, Floats, None]:
+        if gain is not None:
+            # Through a norm, a matrix cannot make up for the residual stream's error.
+            for stream, update in zip(hidden, norm((yield from expand(matrix, inputs, np.asarray)), gain), strict=True):
+                stream += update
+            return
+        exact = origins.matrices[matrix].read(range(matrix.rows))
+        missing = each(lambda x, y, drift: (x - y) @ exact.T + drift, *inputs, _drift(*hidden))
+        moments, shortfall = _mean_product(inputs[1], inputs[1], pool), _mean_product(missing, inputs[1], pool)
+        rounded = yield Evidence(tokens, moments, shortfall, residual=True)
+        hidden[0][:] += each(lambda x: x @ exact.T, inputs[0])
+        hidden[1][:] += each(lambda x: x @ rounded.T, inputs[1])
+
+    for index, (layer, extra) in enumerate(zip(weights.layers, weights.layer_vectors, strict=True)):
+        attend = attention(spec, index, len(texts[0]), vector(extra.qkv_bias), vector(extra.head_norms))
+        yield from add(
+            layer.attention_out, (yield from expand(layer.qkv, normed(layer.qkv), attend)), vector(extra.attention_norm)
+        )
+        activate = partial(gate, gelu=spec.gelu)
+        yield from add(
+            layer.down, (yield from expand(layer.gate_up, normed(layer.gate_up), activate)), vector(extra.mlp_norm)
+        )
+    # The head makes up for nothing, since it may be the embedding too.
+    last = normed(weights.head)[1]
+    yield Evidence(tokens, _mean_product(last, last, pool))
 
 
 def _embed(origins: Origins, embedding: Matrix, texts: list[list[int]]) -> Floats:
@@ -53,38 +86,24 @@ def _embed(origins: Origins, embedding: Matrix, texts: list[list[int]]) -> Float
     return rows
 
 
-def _moments(inputs: Floats, pool: Executor) -> Floats:
-    """The result is symmetric, so each band of rows is worked out from its diagonal onwards."""
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    moments = np.empty((rows.shape[1],) * 2, np.float32)
+def _drift(exact: Floats, rounded: Floats) -> Floats:
+    """The residual stream's error. An attention sink's stream is huge, and its error would drown all the others."""
+    sizes = np.einsum("...i,...i", exact, exact)[..., None]
+    limit = 4 * np.median(sizes)
+    drift: Floats = (exact - rounded) * np.divide(limit, sizes, out=np.ones_like(sizes), where=sizes > limit)
+    return drift
+
+
+def _mean_product(left: Floats, right: Floats, pool: Executor) -> Floats:
+    """The mean over tokens of the outer product. Of a symmetric one, only half is worked out."""
+    first, second = (each.reshape(-1, each.shape[-1]) for each in (left, right))
+    result = np.empty((first.shape[1], second.shape[1]), np.float32)
 
     def fill(start: int) -> None:
-        band = slice(start, start + MOMENT_BAND)
-        values = rows[:, band].T @ rows[:, start:] / len(rows)
-        moments[band, start:], moments[start:, band] = values, values.T
+        band, skipped = slice(start, start + BAND), start if left is right else 0
+        values = result[band, skipped:] = first[:, band].T @ second[:, skipped:] / len(first)
+        if left is right:
+            result[start:, band] = values.T
 
-    list(pool.map(fill, range(0, len(moments), MOMENT_BAND)))
-    return moments
-
-
-def _attend(projected: Floats, spec: Spec, rotations: NDArray[np.complex64]) -> Floats:
-    """Rotary pairs are neighbours in the stored row order, so they are complex numbers as they lie."""
-    tokens, group = len(projected), spec.heads // spec.kv_heads
-    heads = projected.reshape(tokens, -1, spec.head_dim)
-    heads.view(np.complex64)[:, : -spec.kv_heads] *= rotations
-    queries, keys, values = np.split(heads.swapaxes(0, 1), [spec.heads, spec.heads + spec.kv_heads])
-    future = np.triu(np.full((tokens, tokens), -np.inf, np.float32), 1)
-    attended = np.empty((tokens, spec.heads, spec.head_dim), np.float32)
-    for head, query in enumerate(queries):
-        shares = query * spec.head_dim**-0.5 @ keys[head // group].T
-        shares += future
-        shares -= shares.max(1, keepdims=True)
-        np.exp(shares, out=shares)
-        attended[:, head] = shares @ values[head // group] / shares.sum(1, keepdims=True)
-    return attended.reshape(tokens, -1)
-
-
-def _swiglu(projected: Floats) -> Floats:
-    gate = np.ascontiguousarray(projected[:, ::2])
-    activated: Floats = gate * projected[:, 1::2] / (1 + np.exp(np.minimum(-gate, 80)))
-    return activated
+    list(pool.map(fill, range(0, len(result), BAND)))
+    return result

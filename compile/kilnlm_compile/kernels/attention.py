@@ -1,7 +1,4 @@
-"""What attention kernels share: the walk over a block's sequences, and attention split over the context.
-
-Queries arrive scaled by log2(e) as well as by the head size, so that softmax is a plain `exp2`.
-"""
+"""What attention kernels share: the walk over a block's sequences, the mask, and splitting the context."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,8 +6,12 @@ from dataclasses import dataclass
 from functools import reduce
 
 from kilnlm_compile.kernels.builder import Builder
+from kilnlm_compile.kernels.epilogues import capped
 from kilnlm_compile.kernels.state import Heads, State
-from kilnlm_compile.kernels.vectors import Expr, ceil_div, greatest, lane, least, select, total
+from kilnlm_compile.kernels.vectors import HUGE, LOG2_E, Expr, ceil_div, greatest, lane, least, select, total
+
+# Softmax starts from a top of `-HUGE`, and this stays far below even that.
+MASKED = -2 * HUGE
 
 
 @contextmanager
@@ -24,16 +25,26 @@ def each_sequence(k: Builder, state: State, first: Expr, end: Expr) -> Iterator[
 
 
 def visible_keys(state: State, token: Expr, table: Expr) -> Expr:
-    """How many of a sequence's keys a token attends to: none, if it belongs to another."""
+    """How many of a sequence's keys are not in a token's future: none, if it belongs to another."""
     return select(state.page_table(token) == table, state.position(token) + 1, 0)
 
 
-def split_range(k: Builder, chunks: Expr, split: Expr, splits: int) -> tuple[Expr, Expr]:
-    """The chunks of the context that one split takes. The range may be empty."""
+def score_of(k: Builder, heads: Heads, product: Expr, key: Expr, visible: Expr) -> Expr:
+    """A query's score for a key, which is far below any other if the query does not see it."""
+    score = select(key < visible, capped(k, product, heads.score_cap and heads.score_cap * LOG2_E), MASKED)
+    return select(key >= visible - heads.window.keys, score, MASKED) if heads.window else score
+
+
+def chunk_range(
+    k: Builder, heads: Heads, length: Expr, size: int, *, tokens: int = 1, split: Expr = 0, splits: int = 1
+) -> tuple[Expr, Expr]:
+    """The chunks of `size` keys that the last `tokens` tokens see, or one split's share of them, which may be none."""
+    first = k.let(greatest(length - (tokens - 1 + heads.window.keys), 0) // size) if heads.window else 0
+    end = k.let(ceil_div(length, size))
     if splits == 1:
-        return 0, chunks
-    share = k.let(ceil_div(chunks, splits))
-    return k.let(least(split * share, chunks)), k.let(least((split + 1) * share, chunks))
+        return first, end
+    share = k.let(ceil_div(end - first, splits))
+    return k.let(least(first + split * share, end)), k.let(least(first + (split + 1) * share, end))
 
 
 @dataclass(frozen=True)

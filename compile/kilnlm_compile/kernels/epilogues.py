@@ -15,6 +15,14 @@ from kilnlm_compile.kernels.vectors import (
     split_index,
     vector_type,
 )
+from kilnlm_compile.spec import GELU_CUBIC, GELU_SLOPE
+
+
+def capped(k: Builder, value: Expr, cap: float | None) -> Expr:
+    """`cap * tanh(value / cap)`."""
+    if cap is None:
+        return value
+    return cap - 2 * cap / (1.0 + k.exp2(least(value * (2 * LOG2_E / cap), 100.0)))
 
 
 @dataclass(frozen=True)
@@ -22,10 +30,13 @@ class Store:
     """`out[token] = result`, in rows of `stride` floats."""
 
     stride: int
+    cap: float | None = None
     name = "store"
 
     def apply(self, k: Builder, token: Expr, row: Expr, value: Expr) -> None:
-        k.buffer("out", str(value.ty.dtype))[(token * self.stride + row) // lanes_of(value)] = value
+        k.buffer("out", str(value.ty.dtype))[(token * self.stride + row) // lanes_of(value)] = capped(
+            k, value, self.cap
+        )
 
 
 @dataclass(frozen=True)
@@ -41,14 +52,16 @@ class Residual:
 
 @dataclass(frozen=True)
 class SwiGlu:
-    """`out[token] = silu(gate) * up`, from rows that alternate between the two."""
+    """`out[token] = silu(gate) * up`, or the same with GELU, from rows that alternate between the two."""
 
     width: int
+    gelu: bool = False
     name = "swiglu"
 
     def apply(self, k: Builder, token: Expr, row: Expr, value: Expr) -> None:
         gate, up = (k.let(pick(value, range(first, lanes_of(value), 2))) for first in (0, 1))
-        activated = gate * up / (1.0 + k.exp2(least(gate * -LOG2_E, 100.0)))
+        argument = gate * (gate * gate * GELU_CUBIC + 1.0) * GELU_SLOPE if self.gelu else gate
+        activated = gate * up / (1.0 + k.exp2(least(argument * -LOG2_E, 100.0)))
         Store(self.width).apply(k, token, row // 2, activated)
 
 
@@ -57,20 +70,23 @@ class RotateAndCache:
     """Rotates queries and keys. Queries go to `out`; keys and values go to the token's slot in the cache."""
 
     heads: Heads
+    biased: bool = False
     name = "qkv"
 
     def apply(self, k: Builder, token: Expr, row: Expr, value: Expr) -> None:
         heads, lanes, state = self.heads, lanes_of(value), State(k)
+        if self.biased:
+            value = k.let(value + k.buffer("bias", vector_type("float32", lanes))[row // lanes])
         head, dim = map(k.let, split_index(row, heads.dim))
         rotations = k.buffer("rotations", vector_type("float32", lanes))
         at = k.let((token * 2 * heads.dim + dim) // lanes)
         partner = pick(value, (index ^ 1 for index in range(lanes)))
         rotated = k.let(value * rotations[at] + partner * rotations[at + heads.dim // lanes])
         with k.when(head < heads.queries):
-            Store(heads.width).apply(k, token, row, rotated * (LOG2_E / heads.dim**0.5))
+            Store(heads.width).apply(k, token, row, rotated * heads.query_scale)
         with k.when(head >= heads.queries):
             index, slot = map(k.let, split_index(k.let(state.position(token)), PAGE))
-            page, kv_head = k.let(state.page(state.page_table(token), index)), k.let(head - heads.queries)
+            page, kv_head = k.let(state.page(heads, state.page_table(token), index)), k.let(head - heads.queries)
             with k.when(kv_head < heads.kv):
                 key, run = k.let(clamp(rotated, -MAX_HALF, MAX_HALF)), k.key_run
                 start = k.let(heads.keys_at(page, kv_head) + (dim // run * PAGE + slot) * run + dim % run)

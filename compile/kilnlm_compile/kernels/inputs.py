@@ -39,6 +39,7 @@ class Embed:
     columns: int
     rotated: bool
     """Whether rows were stored for a rotated input. The transform is its own inverse, and `gain` does the rest."""
+    scale: float = 1.0
     name = "embed"
     grid = (1, 1)
 
@@ -63,7 +64,7 @@ class Embed:
                 gain = k.buffer("gain", "float32x4")
                 values = [value * gain[group * CHUNKS + chunk] for chunk, value in enumerate(hadamard(k, values))]
             for chunk, value in enumerate(values):
-                out[(k.block * groups + group) * CHUNKS + chunk] = value
+                out[(k.block * groups + group) * CHUNKS + chunk] = value if self.scale == 1 else value * self.scale
 
 
 @dataclass(frozen=True)
@@ -75,15 +76,24 @@ class Rotations:
     """
 
     dim: int
+    rotated_dims: int
+    gain: float = 1.0
+    switches: bool = False
+    """Whether a second table of frequencies, for long sequences, follows the first."""
     name = "rotations"
     grid = (1, 1)
 
     def emit(self, k: Builder) -> None:
         frequencies, out = k.buffer("frequencies", "uint32"), k.buffer("out", "float32x2")
         position = k.let(convert("uint32", State(k).position(k.block)))
+        table = k.let(select(State(k).is_long(), self.dim // 2, 0)) if self.switches else 0
         with k.spread(self.dim // 2) as pair:
-            angle = k.let(k.wrapping(mul, frequencies[pair], position))
+            angle = k.let(k.wrapping(mul, frequencies[table + pair], position))
             sine, cosine = _sine(k, angle), _sine(k, k.wrapping(add, angle, unsigned(QUARTER_TURN)))
+            if self.gain != 1:
+                # The other pairs have a frequency of zero.
+                gain = k.let(select(pair < self.rotated_dims // 2, self.gain, 1.0))
+                sine, cosine = k.let(sine * gain), k.let(cosine * gain)
             out[k.block * self.dim + pair] = join([cosine, cosine])
             out[k.block * self.dim + self.dim // 2 + pair] = join([0.0 - sine, sine])
 

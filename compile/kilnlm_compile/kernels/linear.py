@@ -34,7 +34,8 @@ class Input:
         return self.norm_eps is not None or self.rotated
 
     def norm_factor(self, squares: Expr) -> Expr:
-        return 1.0 / tirx.sqrt(squares * (1 / self.columns) + self.norm_eps)
+        assert self.norm_eps is not None
+        return norm_factor(squares, self.columns, self.norm_eps)
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,10 @@ class Linear:
     format: Format
     rows: int
     epilogue: Epilogue
+
+
+def norm_factor(squares: Expr, count: int, eps: float) -> Expr:
+    return 1.0 / tirx.sqrt(squares * (1 / count) + eps)
 
 
 def hadamard(k: Builder, vectors: Sequence[Expr]) -> list[Expr]:

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from operator import add, mul
 
 from kilnlm import plan
-from kilnlm_compile.formats import padded
 from kilnlm_compile.kernels.builder import Builder, Cell
 from kilnlm_compile.kernels.state import State
 from kilnlm_compile.kernels.vectors import (
@@ -36,11 +35,13 @@ BISECTION_ROUNDS = 32
 @dataclass(frozen=True)
 class Sample:
     vocab_size: int
+    """The tokens that may be drawn. Any further rows of the model's only pad it."""
+    stride: int
     name = "sample"
     grid = (1, 1)
 
     def emit(self, k: Builder) -> None:
-        state, row = State(k), _Row(k, self.vocab_size)
+        state, row = State(k), _Row(k, self.vocab_size, self.stride)
         temperature = k.let(state.output(k.block, plan.OUTPUT_TEMPERATURE, "float32"))
         top_k = k.let(state.output(k.block, plan.OUTPUT_TOP_K))
         top_p = k.let(state.output(k.block, plan.OUTPUT_TOP_P, "float32"))
@@ -74,8 +75,8 @@ class Sample:
 class _Row:
     """Passes over one row of logits."""
 
-    def __init__(self, k: Builder, size: int) -> None:
-        self._k, self._size = k, size
+    def __init__(self, k: Builder, size: int, stride: int) -> None:
+        self._k, self._size, self._stride = k, size, stride
         self._logits = k.buffer(plan.LOGITS, vector_type("float32", k.lanes))
 
     @contextmanager
@@ -84,7 +85,7 @@ class _Row:
         k = self._k
         with k.spread(-(-self._size // k.lanes)) as index:
             ids = k.let(index * k.lanes + lane_indices(k.lanes))
-            logits = self._logits[k.block * (padded(self._size) // k.lanes) + index]
+            logits = self._logits[k.block * (self._stride // k.lanes) + index]
             yield ids, k.let(select(ids < self._size, logits, -HUGE) if self._size % k.lanes else logits)
 
     def argmax(self, score: Callable[[Expr, Expr], Expr]) -> tuple[Expr, Expr]:

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from kilnlm import plan
 from kilnlm_compile.kernels.builder import Builder
-from kilnlm_compile.kernels.vectors import Expr, bitcast
+from kilnlm_compile.kernels.vectors import LOG2_E, Expr, bitcast, split_index
 
 PAGE = 32
 MAX_OUTPUTS = 32
-OUTPUTS_AT = 2
+OUTPUTS_AT = plan.HEADER_WORDS
 TOKENS_AT = OUTPUTS_AT + MAX_OUTPUTS * plan.OUTPUT_WORDS
 
 
@@ -22,6 +22,11 @@ def state_layout(max_tokens: int, context: int) -> plan.StateLayout:
         "outputs_at": OUTPUTS_AT,
         "pages_at": TOKENS_AT + max_tokens * plan.TOKEN_WORDS,
     }
+
+
+def ring_pages(window: int, max_tokens: int) -> int:
+    """A step writes all of its keys before its first token reads a window of them."""
+    return -(-(window + max_tokens) // PAGE)
 
 
 class State:
@@ -45,12 +50,24 @@ class State:
         """Where the token's page table starts, which also identifies its sequence."""
         return self.token(token, plan.TOKEN_PAGE_TABLE)
 
-    def page(self, table: Expr, index: Expr) -> Expr:
-        return self._words[table + index]
+    def page(self, heads: "Heads", table: Expr, index: Expr) -> Expr:
+        page = self._words[table + index]
+        return split_index(page, heads.window.pages)[1] if heads.window else page
+
+    def is_long(self) -> Expr:
+        return self._words[plan.LONG_ROPE] != 0
 
     def output(self, output: Expr, field: int, dtype: str = "int32") -> Expr:
         word = self._words[OUTPUTS_AT + field + output * plan.OUTPUT_WORDS]
         return word if dtype == "int32" else bitcast(dtype, word)
+
+
+@dataclass(frozen=True)
+class Window:
+    keys: int
+    """How many a token sees, its own included."""
+    pages: int
+    """The cache is a ring of this many."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +81,14 @@ class Heads:
     queries: int
     kv: int
     dim: int
+    score_scale: float | None = None
+    score_cap: float | None = None
+    window: Window | None = None
+
+    @property
+    def query_scale(self) -> float:
+        """Scores are in base 2, so that softmax is a plain `exp2`."""
+        return LOG2_E * (self.score_scale or self.dim**-0.5)
 
     @property
     def group(self) -> int:

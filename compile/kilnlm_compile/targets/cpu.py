@@ -16,7 +16,7 @@ from kilnlm_compile.kernels.cpu.builder import CpuBuilder
 from kilnlm_compile.kernels.cpu.isa import ISAS, Isa
 from kilnlm_compile.kernels.cpu.matmul import MatMul, Prepare, prepared_words
 from kilnlm_compile.kernels.cpu.pool import pool_functions
-from kilnlm_compile.kernels.state import MAX_OUTPUTS, PAGE, Heads
+from kilnlm_compile.kernels.state import MAX_OUTPUTS, Heads
 from kilnlm_compile.operators import Bounds, Operators
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.targets.linker import Platform, choose_platforms, link
@@ -51,13 +51,16 @@ class CpuOperators(Operators):
 def build(
     spec: Spec, weights: Weights, context: int, platforms: Sequence[str] | None
 ) -> tuple[plan.Plan, dict[str, bytes]]:
-    chosen = choose_platforms(platforms)
+    return _link(*lower(spec, weights, context), choose_platforms(platforms))
+
+
+def lower(spec: Spec, weights: Weights, context: int) -> tuple[plan.Plan, Resources]:
     programs: dict[plan.Stage, list[Bounds]] = {
         "layers": [Bounds(1, SHORT_CONTEXT), Bounds(1, context), Bounds(BATCH, context)],
         "head": [Bounds(1, context), Bounds(MAX_OUTPUTS, context)],
         "sample": [Bounds(MAX_OUTPUTS, context)],
     }
-    return _link(*lower_decoder(spec, weights, context, CpuOperators, programs), chosen)
+    return lower_decoder(spec, weights, context, CpuOperators, programs)
 
 
 def build_lockstep(spec: Spec, weights: Weights, sequences: int, length: int) -> tuple[plan.Plan, dict[str, bytes]]:
@@ -68,8 +71,7 @@ def build_lockstep(spec: Spec, weights: Weights, sequences: int, length: int) ->
             return [attention_variant("cpu", heads, Attention(heads))]
 
     programs = {stage: [Bounds(sequences, length)] for stage in STAGES}
-    cache_tokens = sequences * -(-length // PAGE) * PAGE
-    return _link(*lower_decoder(spec, weights, cache_tokens, Lockstep, programs), choose_platforms(None))
+    return _link(*lower_decoder(spec, weights, length, Lockstep, programs, sequences), choose_platforms(None))
 
 
 def _link(result: plan.Plan, resources: Resources, chosen: Sequence[Platform]) -> tuple[plan.Plan, dict[str, bytes]]:

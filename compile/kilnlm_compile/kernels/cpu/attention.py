@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import add
 
-from kilnlm_compile.kernels.attention import Merge, each_sequence, split_range, visible_keys
+from kilnlm_compile.kernels.attention import Merge, chunk_range, each_sequence, score_of, visible_keys
 from kilnlm_compile.kernels.cpu.builder import CACHE_LINE, CpuBuilder, Memory
 from kilnlm_compile.kernels.state import PAGE, Heads, State
 from kilnlm_compile.kernels.vectors import (
@@ -71,21 +71,22 @@ class Attention:
             tops[row] = -HUGE
 
         with each_sequence(k, state, first, end) as (table, length):
-            first_page, end_page = split_range(k, k.let(ceil_div(length, PAGE)), split, self.splits)
+            first_page, end_page = chunk_range(
+                k, heads, length, PAGE, tokens=self.tokens, split=split, splits=self.splits
+            )
             with k.loop(first_page, end_page) as index, k.loop(bands) as band_index:
-                page, top_row = k.let(state.page(table, index)), k.let(band_index * band)
-                next_page = k.let(state.page(table, least(index + 1, end_page - 1)))
+                page, top_row = k.let(state.page(heads, table, index)), k.let(band_index * band)
+                next_page = k.let(state.page(heads, table, least(index + 1, end_page - 1)))
                 ahead = k.let(heads.keys_at(next_page, kv_head) - heads.keys_at(page, kv_head))
                 product = _Product(k, cache, band, ahead if self.tokens == 1 else None)
                 product.run(mine, top_row * dim, dim, k.let(heads.keys_at(page, kv_head)), PAGE, shares, 0, None)
 
                 with k.loop(band) as offset:
                     row = k.let(top_row + offset)
-                    slots = lane_indices(PAGE)
-                    visible = slots < k.let(visible_keys(state, locate(row)[0], table) - index * PAGE)
-                    scores = k.let(select(visible, shares.load(offset * PAGE, PAGE), -HUGE))
+                    visible = k.let(visible_keys(state, locate(row)[0], table) - index * PAGE)
+                    scores = k.let(score_of(k, heads, shares.load(offset * PAGE, PAGE), lane_indices(PAGE), visible))
                     top = k.let(greatest(k.across_lanes(greatest, scores), tops[row]))
-                    share = k.let(select(visible, k.exp2(scores - top), 0.0))
+                    share = k.let(select(scores > -HUGE, k.exp2(scores - top), 0.0))
                     fade = k.let(k.exp2(tops[row] - top))
                     shares.store(offset * PAGE, share)
                     tops[row], fades[offset] = top, fade

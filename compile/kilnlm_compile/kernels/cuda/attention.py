@@ -7,7 +7,7 @@ its whole group.
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from kilnlm_compile.kernels.attention import Merge, each_sequence, split_range, visible_keys
+from kilnlm_compile.kernels.attention import Merge, chunk_range, each_sequence, visible_keys
 from kilnlm_compile.kernels.cuda.builder import WARP, CudaBuilder
 from kilnlm_compile.kernels.cuda.fragments import TEAMS
 from kilnlm_compile.kernels.cuda.pipeline import Pipeline
@@ -56,22 +56,22 @@ class TensorDecodeAttention:
         heads, state, vectors = self.heads, State(k), self.heads.dim // 4
         kv_head, split = map(k.let, split_index(k.group, self.splits))
         table, length = k.let(state.page_table(k.block)), k.let(state.position(k.block) + 1)
-        start, end = split_range(k, k.let(ceil_div(length, KEYS)), split, self.splits)
+        start, end = chunk_range(k, heads, length, KEYS, split=split, splits=self.splits)
         first_head = k.let(kv_head * heads.group)
         with k.loop(ceil_div(end * KEYS - start * KEYS + PAGE - 1, PAGE * self.threads)) as turn:
             index = k.let(start * KEYS // PAGE + turn * self.threads + k.thread)
             with k.when(index * PAGE < end * KEYS):
-                at = heads.keys_at(state.page(table, index), kv_head, 2)
+                at = heads.keys_at(state.page(heads, table, index), kv_head, 2)
                 k.prefetch(k.buffer("cache", "uint32"), at, 4 * PAGE * heads.dim)
         k.await_inputs()
 
         members = [k.let(first + k.team) for first in range(0, heads.group, TEAMS)]
         rows = [k.block * heads.queries + first_head + least(member, heads.group - 1) for member in members]
-        softmax = Softmax(k, PageLayout(heads.dim), rows)
+        softmax = Softmax(k, heads, PageLayout(heads.dim), rows)
         with k.loop(ceil_div(end - start - k.warp, self.warps)) as turn:
             first_key = k.let((start + turn * self.warps + k.warp) * KEYS)
             index, slot = map(k.let, split_index(first_key, PAGE))
-            page_at = k.let(heads.keys_at(state.page(table, index), kv_head, 2))
+            page_at = k.let(heads.keys_at(state.page(heads, table, index), kv_head, 2))
             softmax.add(k.buffer("cache", "uint32"), page_at, slot, KEYS, [length - first_key] * 2)
 
         # Each warp leaves a record like a split's, and the block merges them.
@@ -141,13 +141,14 @@ class TensorPrefillAttention:
             for token, (_, member) in zip(tokens, places, strict=True)
         ]
         layout = PageLayout(heads.dim, padded=True)
-        softmax = Softmax(k, layout, rows)
+        softmax = Softmax(k, heads, layout, rows)
         with each_sequence(k, state, first, end) as (table, length):
             visible = [k.let(visible_keys(state, token, table)) for token in tokens]
-            pages = k.let(ceil_div(length, PAGE))
-            pipeline = Pipeline(k, "uint32", layout.size, 2, pages, partial(self._copies, k, layout, table))
+            first_page, end_page = chunk_range(k, heads, length, PAGE, tokens=self.tokens)
+            pages = k.let(end_page - first_page)
+            pipeline = Pipeline(k, "uint32", layout.size, 2, pages, partial(self._copies, k, layout, table, first_page))
             with k.loop(pages) as index:
-                seen = [limit - index * PAGE for limit in visible]
+                seen = [limit - (first_page + index) * PAGE for limit in visible]
                 softmax.add(pipeline.slots, pipeline.advance(index), 0, PAGE, seen)
             k.barrier()
         for index, (offset, _) in enumerate(places):
@@ -157,11 +158,13 @@ class TensorPrefillAttention:
                 for vector, value in values:
                     k.buffer("out", "float32x4")[rows[index] * (heads.dim // 4) + vector] = value * scale
 
-    def _copies(self, k: CudaBuilder, layout: PageLayout, table: Expr, index: Expr) -> list[tuple[Expr, Expr]]:
+    def _copies(
+        self, k: CudaBuilder, layout: PageLayout, table: Expr, first: Expr, step: Expr
+    ) -> list[tuple[Expr, Expr]]:
         cache, words = k.buffer("cache", "uint32"), self.heads.dim // 2
         assert PAGE * words % (4 * self.threads) == 0
-        page_at, copies = k.let(self.heads.keys_at(State(k).page(table, index), k.group, 2)), []
-        for at in (first + 4 * k.thread for first in range(0, PAGE * words, 4 * self.threads)):
+        page_at, copies = k.let(self.heads.keys_at(State(k).page(self.heads, table, first + step), k.group, 2)), []
+        for at in (start + 4 * k.thread for start in range(0, PAGE * words, 4 * self.threads)):
             (run, in_run), (slot, in_slot) = split_index(at, 4 * PAGE), split_index(at, words)
             copies.append((run * layout.run + in_run, cache[page_at + at]))
             copies.append((layout.values + slot * layout.slot + in_slot, cache[page_at + PAGE * words + at]))

@@ -6,10 +6,11 @@ from functools import reduce
 from operator import add
 
 from kilnlm_compile.formats import MAX_HALF
+from kilnlm_compile.kernels.attention import score_of
 from kilnlm_compile.kernels.builder import Array
 from kilnlm_compile.kernels.cuda.builder import CudaBuilder
 from kilnlm_compile.kernels.cuda.fragments import TEAMS
-from kilnlm_compile.kernels.state import PAGE
+from kilnlm_compile.kernels.state import PAGE, Heads
 from kilnlm_compile.kernels.vectors import (
     HUGE,
     Expr,
@@ -17,7 +18,6 @@ from kilnlm_compile.kernels.vectors import (
     greatest,
     join,
     lane,
-    select,
     splat,
     total,
     unsigned,
@@ -56,8 +56,8 @@ class PageLayout:
 class Softmax:
     """One warp's running attention. A team has one or two `rows` of the queries."""
 
-    def __init__(self, k: CudaBuilder, layout: PageLayout, rows: Sequence[Expr]) -> None:
-        self._k, self._layout, self._rows = k, layout, len(rows)
+    def __init__(self, k: CudaBuilder, heads: Heads, layout: PageLayout, rows: Sequence[Expr]) -> None:
+        self._k, self._heads, self._layout, self._rows = k, heads, layout, len(rows)
         # A team loads neighbouring words of a value, this many.
         self._unit = 4 if layout.dim % 64 == 0 else 2
         queries = k.buffer("queries", "float32x4")
@@ -97,7 +97,7 @@ class Softmax:
         for row, (top, weight) in enumerate(zip(self._tops, self._weights, strict=True)):
             seen = k.let(visible[row] - 2 * k.member)
             scores = [
-                k.let(select(first + at < seen, lane(product, 2 * row + at), -2 * HUGE))
+                k.let(score_of(k, self._heads, lane(product, 2 * row + at), first + at, seen))
                 for first, product in zip(eights, products, strict=True)
                 for at in (0, 1)
             ]

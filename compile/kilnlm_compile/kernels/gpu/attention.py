@@ -3,17 +3,15 @@
 from dataclasses import dataclass
 from functools import reduce
 
-from kilnlm_compile.kernels.attention import Merge, each_sequence, split_range, visible_keys
+from kilnlm_compile.kernels.attention import Merge, chunk_range, each_sequence, score_of, visible_keys
 from kilnlm_compile.kernels.gpu.builder import GpuBuilder
 from kilnlm_compile.kernels.state import PAGE, Heads, State
 from kilnlm_compile.kernels.vectors import (
     HUGE,
-    ceil_div,
     greatest,
     join,
     lane,
     least,
-    select,
     splat,
     split_index,
     total,
@@ -56,10 +54,12 @@ class DecodeAttention:
         tops, weights = [k.cell(-HUGE) for _ in members], [k.zeros(1) for _ in members]
         sums = [(k.zeros(4), k.zeros(4)) for _ in members]
 
-        with k.loop(*split_range(k, k.let(ceil_div(length, self.threads)), split, self.splits)) as chunk:
+        with k.loop(*chunk_range(k, heads, length, self.threads, split=split, splits=self.splits)) as chunk:
             first_key = k.let(chunk * self.threads)
             key = k.let(first_key + k.thread)
-            keys_at = k.let(heads.keys_at(state.page(table, least(key // PAGE, last_page)), kv_head, 8) + key % PAGE)
+            keys_at = k.let(
+                heads.keys_at(state.page(heads, table, least(key // PAGE, last_page)), kv_head, 8) + key % PAGE
+            )
             dots = [k.zeros(4) for _ in members]
             for index, words in enumerate([k.let(cache[keys_at + index * PAGE]) for index in range(slices)]):
                 for half in (0, 1):
@@ -68,13 +68,17 @@ class DecodeAttention:
                         dot.value += values * queries[query_at + (member * vectors + 2 * index + half)]
             for member, dot in enumerate(dots):
                 score = k.dot(dot.value, splat(1.0, 4))
-                scores[member * self.threads + k.thread] = select(key < length, score, -2 * HUGE)
+                scores[member * self.threads + k.thread] = score_of(k, heads, score, key, length)
             k.barrier()
 
             with k.when(key_lanes * slices == self.threads or key_lane < key_lanes):
                 offsets = range(0, self.threads, key_lanes)
                 pages = [
-                    k.let(heads.values_at(state.page(table, least(first_key // PAGE + index, last_page)), kv_head, 8))
+                    k.let(
+                        heads.values_at(
+                            state.page(heads, table, least(first_key // PAGE + index, last_page)), kv_head, 8
+                        )
+                    )
                     for index in range(self.threads // PAGE)
                 ]
                 rows = [k.let(cache[pages[at // PAGE] + at % PAGE * slices + k.thread]) for at in offsets]
@@ -163,9 +167,9 @@ class PrefillAttention:
 
         with each_sequence(k, state, first, end) as (table, length):
             visible = k.let(join([visible_keys(state, token, table) for token in tokens]))
-            with k.loop(ceil_div(length, keys)) as chunk:
+            with k.loop(*chunk_range(k, heads, length, keys, tokens=self.tokens)) as chunk:
                 indices = (least(chunk * (keys // PAGE) + index, (length - 1) // PAGE) for index in range(keys // PAGE))
-                pages = [k.let(state.page(table, index)) for index in indices]
+                pages = [k.let(state.page(heads, table, index)) for index in indices]
                 offsets = range(0, keys, lanes)
                 starts = [
                     k.let(heads.keys_at(pages[at // PAGE], kv_head, 4) + (at % PAGE + my_lane) * 2) for at in offsets
@@ -180,7 +184,7 @@ class PrefillAttention:
                             for dim, column in enumerate(columns):
                                 dot.value += column * lane(key, dim)
                 scores = [
-                    k.let(select(chunk * keys + offset + my_lane < visible, dot.value, -2 * HUGE))
+                    k.let(score_of(k, heads, dot.value, chunk * keys + offset + my_lane, visible))
                     for offset, dot in zip(offsets, dots, strict=True)
                 ]
                 lane_values[k.thread] = reduce(greatest, scores)
