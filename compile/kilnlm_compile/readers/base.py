@@ -42,6 +42,14 @@ class Source(ABC):
         """The format that takes the weights as they are, where that should be the default. Fetches no weights."""
         return None
 
+    def stored_head_format(self) -> Format | None:
+        """The same for the output matrix alone."""
+        return self.stored_format()
+
+    def weight_files(self) -> list[str]:
+        """The names of the files that `checkpoint` would fetch."""
+        return [name for name in self.files.sizes if name.endswith(".bin")]
+
     def inputs(self) -> list[Path]:
         """The files on which the result may depend."""
         return [self.files.folder / name for name in sorted(self.files.sizes) if name.endswith(READ_SUFFIXES)]

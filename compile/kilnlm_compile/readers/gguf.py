@@ -95,6 +95,12 @@ class GgufSource(Source):
         counts = Counter(entry.type for entry in self._entries.values() if len(entry.shape) == 2)
         return EXACT_FORMATS.get(max(counts, key=counts.__getitem__)) if counts else None
 
+    def stored_head_format(self) -> Format | None:
+        return EXACT_FORMATS.get(self._entries.get("output.weight", self._entries[EMBEDDING]).type)
+
+    def weight_files(self) -> list[str]:
+        return self._parts
+
     def inputs(self) -> list[Path]:
         return [self.files.folder / part for part in self._parts]
 

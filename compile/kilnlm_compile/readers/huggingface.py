@@ -42,11 +42,16 @@ class HuggingFaceSource(Source):
                 f"{self.files} has no model.safetensors or pytorch_model.bin, nor an index of their shards."
             )
         if name.endswith(INDEX_SUFFIX):
-            shards = read_config(self.files, name).get("weight_map", dict[str, str]).values()
-            paths, where = self.files.fetch_listed(shards, name), self.files.folder
+            paths, where = self.files.fetch_listed(self.weight_files(), name), self.files.folder
         else:
             paths, where = self.files.fetch(name), self.files.folder / name
         return Checkpoint(by_name(tensor for path in paths for tensor in read_tensors(path)), where, CONFIG_FILE)
+
+    def weight_files(self) -> list[str]:
+        name = self.files.first(*WEIGHT_FILES)
+        if name and name.endswith(INDEX_SUFFIX):
+            return sorted(set(read_config(self.files, name).get("weight_map", dict[str, str]).values()))
+        return [name] if name else []
 
 
 def read_config(files: Files, name: str) -> Config:

@@ -1,6 +1,7 @@
 """A checkpoint with a PEFT LoRA adapter merged into it, as each strip of rows is read."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from kilnlm.errors import KilnError
 from kilnlm_compile.checkpoint import Checkpoint, StoredTensor
 from kilnlm_compile.config import Config
 from kilnlm_compile.formats import Format
+from kilnlm_compile.mapping import VISION
 from kilnlm_compile.readers.base import Source
 from kilnlm_compile.readers.files import Files, reading
 from kilnlm_compile.readers.huggingface import fetch_tokenizer, read_config, read_tensors
@@ -22,8 +24,7 @@ from kilnlm_compile.vocabulary import PIECES_FILE, VOCAB_FILE
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-# Gemma 3 with vision has its text model under `language_model`, in either of two places.
-PREFIX = re.compile(r"^base_model\.model\.(language_model\.)?")
+PREFIX = "base_model.model."
 HONOURED = {"peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern"}
 # These matter only in training, or decide which tensors the adapter holds. Any other setting has to be off.
 HARMLESS = {
@@ -74,7 +75,7 @@ class AdaptedSource(Source):
 
     def checkpoint(self) -> Checkpoint:
         base = self._base.checkpoint()
-        tensors = dict(base.tensors)
+        tensors = _text_model(base.tensors)
         if self._unties and (tied := tensors.get(EMBEDDING) or tensors.get(HEAD)):
             tensors = {EMBEDDING: tied, HEAD: tied} | tensors
         changes = dict(self._changes)
@@ -96,7 +97,7 @@ class AdaptedSource(Source):
         (path,) = self._adapter.fetch(found)
         if not (tensors := read_tensors(path)):
             raise KilnError(f"{path} holds no tensors.")
-        return {_rename(tensor.name): tensor for tensor in tensors}
+        return _text_model({each.name.removeprefix(PREFIX).replace(".base_layer.", "."): each for each in tensors})
 
     @cached_property
     def _unties(self) -> bool:
@@ -114,8 +115,10 @@ class AdaptedSource(Source):
                 raise KilnError(f"{self._adapter}: tensor {module}.{name} is missing.")
             return changes.pop(f"{module}.{name}").expect(shape, f"{CONFIG_FILE}, with the base model,")
 
-        rank = max(int(self._setting("rank_pattern", module, "r")), 1)
-        alpha = self._setting("alpha_pattern", module, "lora_alpha")
+        trained = next(each.name for name, each in changes.items() if name.startswith(f"{module}.lora_"))
+        trained = trained.removeprefix(PREFIX).partition(".lora_")[0]
+        rank = max(int(self._setting("rank_pattern", trained, "r")), 1)
+        alpha = self._setting("alpha_pattern", trained, "lora_alpha")
         scale = np.float32(alpha / (rank**0.5 if settings.get("use_rslora", bool, False) else rank))
         rows, columns = base.shape
         if embeds:
@@ -147,5 +150,9 @@ class AdaptedSource(Source):
         return self._settings.number(general, 8)
 
 
-def _rename(name: str) -> str:
-    return PREFIX.sub("", name).replace("model.language_model.", "model.").replace(".base_layer.", ".")
+def _text_model(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Beside a vision model it lies under `language_model`, and a base and its adapter may differ on where that is."""
+    if not any("language_model." in name for name in tensors):
+        return dict(tensors)
+    kept = (name for name in tensors if not name.removeprefix("model.").startswith(VISION))
+    return {name.replace("language_model.", ""): tensors[name] for name in kept}
