@@ -1,9 +1,10 @@
 """Size against KL divergence, for our formats and llama.cpp's. It measures into a folder, and plots what is there.
 
-    quality.py measure FOLDER --model HUB_ID --gguf F16.gguf --llama-bin DIR [--all]
+    quality.py measure FOLDER --model HUB_ID --gguf F16.gguf --llama-bin DIR [--only FORMAT...]
     quality.py plot FOLDER docs/quality.svg
 
-Files that are already in the folder are kept, so an interrupted run carries on.
+Artifacts and figures that are already in the folder are kept, so an interrupted run carries on. After a change to the
+quantizer, delete ours.
 """
 
 import argparse
@@ -26,28 +27,31 @@ TEXTS = {
 }
 # The importance matrix gets other text from the sources of the prose and the code, which favours it on those two.
 IMPORTANCE_TEXT = topics["import"] + topics["types"][:8000] + Path(statistics.__file__).read_text()[5000:13000]
-SMALL_EMBEDDING = ["--token-embedding-type", "q4_0"]
-PEERS = {"Q4_0": ("Q4_0", False, []), "Q4_0, imatrix": ("Q4_0", True, [])}
-MORE_PEERS = {
-    "Q3_K_S, imatrix, 4-bit embedding": ("Q3_K_S", True, SMALL_EMBEDDING),
+PEERS = {
+    "Q4_0": ("Q4_0", False, []),
+    "Q4_0, imatrix": ("Q4_0", True, []),
+    "Q3_K_S, imatrix, 4-bit embedding": ("Q3_K_S", True, ["--token-embedding-type", "q4_0"]),
     "Q4_K_M, imatrix": ("Q4_K_M", True, []),
 }
-OURS = {"q4": []}
-MORE_OURS = {"q3": [], "q4, uncalibrated": ["--no-calibrate"]}
+OURS = {"q4": ["q4"], "q3": ["q3"], "q4, uncalibrated": ["q4", "--no-calibrate"]}
 
 
 def run(*command):
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", check=True).stdout
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", check=False)
+    if result.returncode:
+        sys.exit(f"{shlex.join(result.args)} failed:\n{result.stderr[-2000:]}")
+    return result.stdout
 
 
-def measure_peer(options, folder, name, kind, weighted, flags):
+def measure_peer(options, folder, name, texts):
+    kind, weighted, flags = PEERS[name]
     importance, file = folder / "imatrix.gguf", folder / f"{name}.gguf"
     if weighted and not importance.exists():
         (folder / "importance.txt").write_text(IMPORTANCE_TEXT)
         run(options.llama_bin / "llama-imatrix", "-m", options.gguf, "-f", folder / "importance.txt", "-o", importance)
     run(options.llama_bin / "llama-quantize", *["--imatrix", importance] * weighted, *flags, options.gguf, file, kind)
     divergences = {}
-    for text in TEXTS:
+    for text in texts:
         base = folder / f"{text}.logits"
         perplexity = [options.llama_bin / "llama-perplexity", "--chunks", CHUNKS, "--kl-divergence-base", base]
         if not base.exists():
@@ -57,30 +61,41 @@ def measure_peer(options, folder, name, kind, weighted, flags):
     return {"engine": "llama.cpp", "bytes": file.stat().st_size, "kl": divergences}
 
 
-def measure_ours(options, folder, name, flags):
+def measure_ours(options, folder, name, texts):
     kilnlm, artifact = [sys.executable, "-m", "kilnlm"], folder / name
     if not artifact.exists():
-        run(*kilnlm, "compile", options.model, "-o", artifact, "--target", "cpu", "--quant", name[:2], *flags)
+        run(*kilnlm, "compile", options.model, "-o", artifact, "--target", "cpu", "--quant", *OURS[name])
     evaluate = [*kilnlm, "eval", artifact, "--reference", options.model, "--chunks", CHUNKS, "--json", "--text"]
-    divergences = {text: json.loads(run(*evaluate, folder / f"{text}.txt"))["mean_kl"] for text in TEXTS}
+    divergences = {text: json.loads(run(*evaluate, folder / f"{text}.txt"))["mean_kl"] for text in texts}
     # A GGUF file holds its tokenizer too.
     files = [*artifact.glob("weights/*"), artifact / "tokenizer.json"]
     return {"engine": "kilnlm", "bytes": sum(file.stat().st_size for file in files), "kl": divergences}
 
 
+def update_text(folder, name):
+    """Whatever was measured on another version of the text is forgotten."""
+    file = folder / f"{name}.txt"
+    if file.exists() and file.read_text() == TEXTS[name]:
+        return
+    (folder / f"{name}.logits").unlink(missing_ok=True)
+    for path in folder.glob("*.json"):
+        result = json.loads(path.read_text())
+        result["kl"].pop(name, None)
+        path.write_text(json.dumps(result))
+    file.write_text(TEXTS[name])
+
+
 def measure(options):
-    folder = options.folder / options.model.split("/")[-1]
+    folder = options.folder / Path(options.model).name
     folder.mkdir(parents=True, exist_ok=True)
-    for name, text in TEXTS.items():
-        (folder / f"{name}.txt").write_text(text)
-    ours, peers = (OURS | MORE_OURS, PEERS | MORE_PEERS) if options.all else (OURS, PEERS)
-    for name, how in (ours | peers).items():
+    for text in TEXTS:
+        update_text(folder, text)
+    for name in options.only or OURS | PEERS:
         path = folder / f"{name}.json"
-        if not path.exists():
-            result = (
-                measure_ours(options, folder, name, how) if name in ours else measure_peer(options, folder, name, *how)
-            )
-            path.write_text(json.dumps(result))
+        known = json.loads(path.read_text())["kl"] if path.exists() else {}
+        if missing := [text for text in TEXTS if text not in known]:
+            result = (measure_ours if name in OURS else measure_peer)(options, folder, name, missing)
+            path.write_text(json.dumps(result | {"kl": known | result["kl"]}))
         print(name, path.read_text(), flush=True)
 
 
@@ -118,7 +133,7 @@ if __name__ == "__main__":
     measuring.add_argument("--model", required=True)
     measuring.add_argument("--gguf", type=Path, required=True)
     measuring.add_argument("--llama-bin", type=Path, required=True)
-    measuring.add_argument("--all", action="store_true", help="more formats than the 4-bit ones")
+    measuring.add_argument("--only", nargs="+", choices=OURS | PEERS, metavar="FORMAT", help="; ".join(OURS | PEERS))
     plotting.add_argument("output", type=Path)
     options = parser.parse_args()
     options.action(options)
