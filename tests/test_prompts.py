@@ -7,14 +7,25 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer, models
 
+import kilnlm
 from checkpoints import edit_json
+from exports import compiled
 from kilnlm import KilnError
 from kilnlm.template import compile_template
 from kilnlm_compile.config import Config
 from kilnlm_compile.generation import stop_strings, stop_token_ids
 from kilnlm_compile.templates import built_in_template, declared_stops
 from kilnlm_compile.tokenizer import export_loaded, export_tokenizer
-from text_cases import chat, generator_of, published, published_copy, random_texts, toy_tokenizer
+from text_cases import (
+    ScriptedSource,
+    chat,
+    exported,
+    generator_of,
+    published,
+    published_copy,
+    random_texts,
+    toy_tokenizer,
+)
 
 SYSTEM = (
     "A chat between a curious human and an artificial intelligence assistant. "
@@ -158,12 +169,31 @@ def test_which_models_get_a_built_in_template(capsys):
     assert "Using aquila-chat" in capsys.readouterr().err
 
 
-def test_aquila_from_its_makers_files():
+@pytest.mark.parametrize("listed", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_aquila_from_its_makers_files(listed, tmp_path):
+    published_copy("aquila", tmp_path)
+    if listed:
+        added = enumerate((tmp_path / "special_tokens.txt").read_text().split(), 100_000)
+        (tmp_path / "added_tokens.json").write_text(json.dumps({name: i for i, name in added}, sort_keys=True))
     # Some configs keep the class's default stop id, which is a quotation mark here.
     aquila = config(model_type="aquila", eos_token_id=2)
-    export = export_tokenizer(published("tokenizers/aquila"), "AquilaChat2-7B", aquila)
+    export = export_tokenizer(tmp_path, "AquilaChat2-7B", aquila)
     assert (export.size, stop_token_ids([aquila], export, 100_008)) == (100_008, [0, 100_007])
     reference = Tokenizer.from_file(str(published("tokenizers/aquila/tokenizer.rebuilt.json")))
     assert export.added_ids == {token.content: i for i, token in reference.get_added_tokens_decoder().items()}
-    question = "北京有什么好玩的? Answer in English."
+    question = "北京有什么好玩的? Answer in English.<|endofpiece|>"
+    reference.encode_special_tokens = True
     assert generator_of(export).template.encode(chat(question)) == [100_000, *reference.encode(question).ids, 100_001]
+
+
+def test_a_compiled_aquila_chats_and_stops_at_its_separator(checkpoint_copy, tmp_path, monkeypatch):
+    folder = checkpoint_copy.rename(tmp_path / "AquilaChat-7B")
+    edit_json(folder / "config.json", model_type="aquila", architectures=["AquilaModel"])
+    Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
+    for name in "tokenizer.json", "chat_template.jinja":
+        (folder / name).unlink()
+    with kilnlm.load(compiled(folder, tmp_path / "out", targets=["cpu"]).folder) as model:
+        assert model.template.render(chat("你好")) == f"{SYSTEM}###Human: 你好###Assistant:"
+        reply = exported(folder).encode(" 好 # a###Human: b").ids
+        monkeypatch.setattr(model.engine, "generate", ScriptedSource(reply).generate)
+        assert "".join(chunk.text for chunk in model.chat(chat("你好"))) == " 好 # a"

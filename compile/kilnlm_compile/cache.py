@@ -14,6 +14,7 @@ from kilnlm_compile import progress
 from kilnlm_compile.pipeline import compile_model
 from kilnlm_compile.readers.base import Source
 from kilnlm_compile.source import locate
+from kilnlm_compile.templates import templates_folder
 
 TOOLCHAIN = ("apache-tvm", "gguf", "numpy", "tokenizers", "ziglang")
 
@@ -48,6 +49,7 @@ def _compiler_state() -> object:
     """The source itself, since an install from git or a checkout changes without a new version number."""
     packages = Path(__file__).parent, Path(kilnlm.__file__).parent
     sources = [path.read_bytes() for package in packages for path in sorted(package.rglob("*.py"))]
+    sources += [path.read_bytes() for path in sorted(templates_folder().iterdir())]
     return sources, [version(name) for name in TOOLCHAIN]
 
 

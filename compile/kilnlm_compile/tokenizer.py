@@ -69,7 +69,9 @@ def export_loaded(
         raise KilnError(f"{TOKENIZER_FILE} has BPE dropout on, which makes token ids random. Set `dropout` to null.")
     special_tokens = _special_tokens(settings)
     is_aquila = model_type == "aquila" or special_tokens.get("bos_token") == "[CLS]"
-    if is_aquila and tokenizer.get_vocab_size() == _AQUILA_WORDS:
+    # Where a file does list them, it may not say that they are control tokens.
+    listed = all(tokenizer.token_to_id(name) == index for index, name in enumerate(_AQUILA_TOKENS, _AQUILA_WORDS))
+    if listed or (is_aquila and tokenizer.get_vocab_size() == _AQUILA_WORDS):
         tokenizer.add_special_tokens(list(_AQUILA_TOKENS))
     added = _added_tokens(tokenizer)
     unnamed = settings.get("additional_special_tokens") or settings.get("extra_special_tokens") or []

@@ -25,13 +25,20 @@ def require_compiler(reason: str = "") -> None:
         )
 
 
-def artifact_for(model: str, quant: str | None = None) -> Path:
-    """The folder itself if it is an artifact. Anything else is a checkpoint, compiled into the user's cache."""
+def is_artifact(model: str) -> bool:
+    """Anything else is a checkpoint, which is an error where there is no compiler."""
     from kilnlm.artifact import MANIFEST_FILE
 
     if (Path(model).expanduser() / MANIFEST_FILE).exists():
-        return Path(model)
+        return True
     require_compiler(f"{model} is not a folder with a {MANIFEST_FILE}, so it would have to be compiled. ")
+    return False
+
+
+def artifact_for(model: str, quant: str | None = None) -> Path:
+    """The folder itself if it is an artifact. A checkpoint is compiled into the user's cache."""
+    if is_artifact(model):
+        return Path(model)
     from kilnlm_compile.cache import compile_cached
 
     return compile_cached(model, quant)

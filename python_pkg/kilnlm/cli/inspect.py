@@ -1,13 +1,15 @@
-"""`kilnlm inspect`: describes an artifact."""
+"""`kilnlm inspect`: describes an artifact, or the one that a checkpoint would give."""
 
 import argparse
 import json
+import reprlib
 from collections import Counter
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kilnlm.cli.arguments import Subparsers
+from kilnlm.cli.compiler import is_artifact
 from kilnlm.cli.terminal import megabytes, show
+from kilnlm.errors import KilnError
 
 if TYPE_CHECKING:
     from kilnlm.artifact import Artifact
@@ -15,8 +17,10 @@ if TYPE_CHECKING:
 
 
 def add_parser(subparsers: Subparsers) -> None:
-    parser = subparsers.add_parser("inspect", help="describe an artifact")
-    parser.add_argument("folder", metavar="DIR", type=Path, help="the artifact")
+    parser = subparsers.add_parser("inspect", help="describe an artifact, or size a checkpoint before compiling it")
+    parser.add_argument("model", metavar="MODEL", help="an artifact, or a hub id, checkpoint folder or GGUF file")
+    parser.add_argument("--quant", metavar="FORMAT", help="for a checkpoint: as for `compile`")
+    parser.add_argument("--context", metavar="N", type=int, help="for a checkpoint: as for `compile`")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--verify", action="store_true", help="check every file against its SHA-256")
     parser.set_defaults(handler=execute)
@@ -25,11 +29,37 @@ def add_parser(subparsers: Subparsers) -> None:
 def execute(arguments: argparse.Namespace) -> None:
     from kilnlm.artifact import Artifact
 
-    artifact = Artifact.open(arguments.folder)
+    if not is_artifact(arguments.model):
+        _estimate(arguments)
+        return
+    if arguments.quant is not None or arguments.context is not None:
+        raise KilnError(f"{arguments.model} is compiled already. --quant and --context are for a checkpoint.")
+    artifact = Artifact.open(arguments.model)
     if arguments.verify:
         artifact.verify()
     summary = _summarize(artifact) | {"verified": arguments.verify}
     show(json.dumps(summary, indent=2) if arguments.json else _table(summary))
+
+
+def _estimate(arguments: argparse.Namespace) -> None:
+    from kilnlm.artifact import MANIFEST_FILE
+    from kilnlm_compile.estimate import estimate
+
+    if arguments.verify:
+        raise KilnError(f"--verify is for an artifact, and {arguments.model} has no {MANIFEST_FILE}.")
+    summary = estimate(arguments.model, arguments.quant, arguments.context)
+    rows = [
+        *_model_rows(summary),
+        ("checkpoint", f"{megabytes(size)} of weights" if (size := summary["checkpoint_bytes"]) else "no weights"),
+        ("weights", f"{summary['quant']}, {megabytes(summary['weight_bytes'])}"),
+        ("download", f"{megabytes(summary['bytes'])} once compiled, and its kernels"),
+    ]
+    for name, target in summary["targets"].items():
+        need = target.get("error") or (
+            f"{megabytes(target['memory_bytes'])} of memory, of which the cache is {megabytes(target['cache_bytes'])}"
+        )
+        rows.append((f"target {name}", need))
+    show(json.dumps(summary, indent=2) if arguments.json else _columns(rows))
 
 
 def _summarize(artifact: "Artifact") -> dict[str, Any]:
@@ -67,12 +97,20 @@ def _outcome(outcome: "Outcome") -> str:
     return outcome["variant"] + (f" ({', '.join(notes)})" if notes else "")
 
 
+def _model_rows(summary: dict[str, Any]) -> list[tuple[str, Any]]:
+    # Lists, such as a factor for each rotary pair, are too long for a row.
+    spec = [
+        (key, reprlib.repr(list(value)) if isinstance(value, list | tuple) else value)
+        for key, value in summary["spec"].items()
+    ]
+    return [("name", summary["name"]), *spec, ("context", f"{summary['context_length']} tokens")]
+
+
 def _table(summary: dict[str, Any]) -> str:
     rows = [
-        ("name", summary["name"]),
-        *summary["spec"].items(),
-        ("context", f"{summary['context_length']} tokens"),
+        *_model_rows(summary),
         ("stop tokens", ", ".join(map(str, summary["stop_token_ids"])) or "none"),
+        *[("stop strings", json.dumps(stops, ensure_ascii=False)) for stops in [summary.get("stop_strings")] if stops],
         ("sampling", ", ".join(f"{name} {value}" for name, value in summary["sampling"].items())),
         (
             "weights",
@@ -88,7 +126,11 @@ def _table(summary: dict[str, Any]) -> str:
             rows.append(("", "variants are chosen at the first load on each GPU"))
         for record in target["chosen"]:
             rows.append(("  chosen on", record["device"]))
-            rows += [("", f"{choice:<22}{_outcome(outcome)}") for choice, outcome in record["choices"].items()]
+            rows += [("", f"{choice:<24}{_outcome(outcome)}") for choice, outcome in record["choices"].items()]
     if summary["verified"]:
         rows.append(("verified", "every file matches its SHA-256"))
+    return _columns(rows)
+
+
+def _columns(rows: list[tuple[str, Any]]) -> str:
     return "\n".join(f"{label.replace('_', ' '):<19}{value}" for label, value in rows)
