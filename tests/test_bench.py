@@ -34,7 +34,7 @@ def test_each_product_is_timed_beside_the_stock_schedule(tiny_artifact, capsys):
     assert main(["bench", str(tiny_artifact), *SMALL, "--dlight"]) == 0
     _, *rows = capsys.readouterr().out.splitlines()
     assert len(rows) == 8
-    assert all("kilnlm" in row and "dlight f32" in row for row in rows)
+    assert all("portable" in row and "dlight f32" in row for row in rows)
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import json
+import re
 
 import pytest
 
 import kilnlm
 from kilnlm import KilnError
 from kilnlm.devices import cpu, webgpu
+from kilnlm.tuning.variants import with_variants
 from kilnlm_compile.formats import FORMATS
 from kilnlm_compile.pipeline import compile_model
 from kilnlm_compile.spec import Spec
@@ -32,7 +34,9 @@ def test_a_large_model_fits_the_default_limits(quant):
     for launch in (each for stage in plan["stages"].values() for program in stage for each in program["launches"]):
         assert len(set(launch["buffers"])) == len(launch["buffers"]) <= 8
         assert launch["groups"] <= 65535
-    assert not any("enable " in kernel["source"] for kernel in plan["kernels"].values())
+    assert not any(
+        re.search("enable |Packed", kernel["source"]) for kernel in with_variants(plan, {})["kernels"].values()
+    )
 
 
 def test_a_large_model_decodes_in_five_launches_a_layer():

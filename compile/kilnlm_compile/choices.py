@@ -1,14 +1,14 @@
 """Writes down the choices that a plan leaves to the device: each operator's variants, its check, and how to time it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kilnlm import plan
-from kilnlm_compile.graph import Kernel, Resources
-from kilnlm_compile.kernels.builder import Template
+from kilnlm.tuning.variants import launches_of
+from kilnlm_compile.graph import Resources
 from kilnlm_compile.kernels.state import Heads
 from kilnlm_compile.reference import attention_check, product_check
-from kilnlm_compile.variants import Product, Variant
+from kilnlm_compile.variants import KernelMaker, Product, Variant
 
 # Attention is checked over enough keys for several rounds and splits, which costs less for one token than for many.
 CHECK_DEPTH, BATCH_CHECK_DEPTH = 600, 70
@@ -22,24 +22,14 @@ class Choice:
     rows: int
     context: int
 
-    def describe(
-        self, resources: Resources, kernel: Callable[[Template, tuple[str, ...], int], Kernel], key_run: int
-    ) -> plan.Choice:
-        variants: list[plan.Variant] = []
-        for variant in self.variants:
-            # The first variant's temporaries are planned with its program's. The others share a few spare buffers.
-            spare = {role: f"scratch.{index}" for index, role in enumerate(variant.temporaries) if variants}
+    def describe(self, resources: Resources, kernel: KernelMaker, key_run: int) -> plan.Choice:
+        variants = [variant.describe(resources, kernel) for variant in self.variants]
+        # The first variant's temporaries are planned with its program's. The others share a few spare buffers.
+        for variant, described in zip(self.variants[1:], variants[1:], strict=True):
+            spare = {role: f"scratch.{index}" for index, role in enumerate(variant.temporaries)}
             for role, name in spare.items():
                 resources.reserve(name, 4 * variant.temporaries[role])
-            launches = []
-            for step in variant.steps:
-                roles = {plan.STATE: plan.STATE, **step.roles}
-                bindings = tuple(sorted(roles))
-                buffers = [spare.get(roles[binding], roles[binding]) for binding in bindings]
-                launches.append(
-                    resources.launch(kernel(step.template, bindings, step.first_row), step.first_row, buffers)
-                )
-            variants.append({"name": variant.name, "needs": list(variant.needs), "launches": launches})
+            described["launches"] = launches_of(described, spare)
         rows = min(self.rows, self.context)
         depth = min((self.context - rows) // 2, TIMING_DEPTH) if isinstance(self.work, Heads) else 0
         return {"variants": variants, "rows": rows, "depth": depth, "check": self._check(key_run)}

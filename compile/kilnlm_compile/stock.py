@@ -14,7 +14,7 @@ from tvm.s_tir import dlight
 
 from kilnlm import plan
 from kilnlm_compile.formats import GROUP, Format
-from kilnlm_compile.targets.webgpu import strip_wgsl
+from kilnlm_compile.targets.wgsl import strip_wgsl
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,21 @@
-"""Builds suites of single WGSL kernels for `kilnlm.bench.kernels` to time. A suite runs without TVM."""
+"""Builds suites of WGSL operators for `kilnlm.bench.kernels` to time. A suite runs without TVM."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from kilnlm import plan
 from kilnlm.bench.kernels import Case, Suite
+from kilnlm.tuning.variants import launches_of
 from kilnlm_compile.formats import Format, padded
 from kilnlm_compile.graph import Kernel, Resources
-from kilnlm_compile.kernels.builder import Template
 from kilnlm_compile.kernels.epilogues import Store
-from kilnlm_compile.kernels.linear import Input, Linear
-from kilnlm_compile.kernels.state import state_layout
+from kilnlm_compile.kernels.linear import Input
+from kilnlm_compile.kernels.state import Heads, state_layout
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.stock import stock_product
 from kilnlm_compile.targets import webgpu
+from kilnlm_compile.targets.wgsl import build_kernel
+from kilnlm_compile.targets.wgsl_variants import product_variants
+from kilnlm_compile.variants import Product, Variant
 from kilnlm_compile.weights import describe_weights
 
 MAX_TOKENS = 512
@@ -30,84 +32,73 @@ class SuiteBuilder:
         self._kernels: dict[str, plan.Kernel] = {}
         self._cases: list[Case] = []
 
-    def add(
-        self, work: str, variant: str, template: Template, sizes: Mapping[str, int], rows: int, depth: int = 0
-    ) -> None:
-        """`sizes` has the bytes of each binding but the state."""
-        name, bindings = f"k{len(self._kernels)}", tuple(sorted([*sizes, plan.STATE]))
-        kernel = webgpu.build_kernel(name, Kernel(template, bindings))
-        ordered = {binding: sizes.get(binding, 0) for binding in bindings}
-        self._add(work, variant, kernel, template.grid, ordered, rows, depth)
+    def add_product(self, title: str, work: Product, variant: Variant, tokens: int) -> None:
+        columns = work.input.columns
+        sizes = {"x": 4 * tokens * columns, "gain": 4 * columns, "out": 4 * tokens * padded(work.rows)}
+        sizes |= {f"weights.{index}": work.format.size(len(rows), columns) for index, rows in enumerate(work.parts)}
+        self._add_variant(title, variant, sizes, tokens, 0)
 
-    def add_product(self, work: str, variant: str, template: Template, op: Linear, tokens: int) -> None:
-        sizes = {"weights": op.format.size(op.rows, op.input.columns), "x": 4 * tokens * op.input.columns}
-        gain = {"gain": 4 * op.input.columns} if op.input.has_gain else {}
-        self.add(work, variant, template, sizes | gain | {"out": 4 * tokens * padded(op.rows)}, tokens)
+    def add_attention(self, title: str, heads: Heads, variant: Variant, tokens: int, depth: int) -> None:
+        sizes = dict.fromkeys(("queries", "out"), 4 * tokens * heads.width)
+        self._add_variant(
+            title, variant, sizes | {"cache": 2 * heads.page_halves * self._layout["pages"]}, tokens, depth
+        )
 
-    def add_stock(self, work: str, op: Linear, tokens: int) -> None:
+    def add_stock(self, title: str, work: Product, tokens: int) -> None:
         for variant, dtype in (("dlight f32", "float32"), ("dlight f16", "float16")):
-            stock = stock_product(f"k{len(self._kernels)}", op.format, op.rows, op.input.columns, tokens, dtype)
+            name = f"stock_{len(self._kernels)}"
+            stock = stock_product(name, work.format, work.rows, work.input.columns, tokens, dtype)
             if max(stock.sizes.values()) <= webgpu.MAX_BINDING_BYTES:
-                self._add(work, variant, stock.kernel, (stock.grid[0], 1), stock.sizes, stock.grid[1], 0)
+                self._kernels[name] = stock.kernel
+                launch = plan.Launch(kernel=name, buffers=list(stock.sizes), groups=stock.grid[0], rows_per_group=1)
+                needs = [plan.F16] if "enable f16" in stock.kernel["source"] else []
+                self._add(title, {"name": variant, "needs": needs, "launches": [launch]}, stock.sizes, stock.grid[1], 0)
 
     def finish(self) -> Suite:
+        ours = {name: build_kernel(name, kernel) for kernel, name in self._resources.kernels.items()}
         return {
             "buffers": self._resources.buffers,
-            "kernels": self._kernels,
+            "kernels": self._kernels | ours,
             "state": self._layout,
             "cases": self._cases,
         }
 
-    def _add(
-        self,
-        work: str,
-        variant: str,
-        kernel: plan.Kernel,
-        grid: tuple[int, int],
-        sizes: Mapping[str, int],
-        rows: int,
-        depth: int,
-    ) -> None:
-        name = f"k{len(self._kernels)}"
-        self._kernels[name] = kernel
-        streamed = [binding for binding in sizes if binding.startswith(("weights", "cache"))]
-        size = sum(sizes[binding] for binding in streamed)
-        copies: list[list[plan.Launch]] = []
-        for copy in range(min(-(-ROTATION_BYTES // size), MAX_COPIES) if size else 1):
+    def _add_variant(self, title: str, variant: Variant, sizes: Mapping[str, int], rows: int, depth: int) -> None:
+        temporaries = {role: 4 * words for role, words in variant.temporaries.items()}
+        self._add(title, variant.describe(self._resources, Kernel), {**sizes, **temporaries}, rows, depth)
+
+    def _add(self, title: str, variant: plan.Variant, sizes: Mapping[str, int], rows: int, depth: int) -> None:
+        """`sizes` has the bytes of each role but the state."""
+        streamed = [role for role in sizes if role.startswith(("weights", "cache"))]
+        size, copies = sum(sizes[role] for role in streamed), []
+        for copy in range(min(-(-ROTATION_BYTES // size), MAX_COPIES)):
             # Buffers of a like size serve every case.
-            buffers = [f"{b}.{sizes[b].bit_length()}.{copy}" if b in streamed else b for b in sizes]
-            for buffer, needed in zip(buffers, sizes.values(), strict=True):
-                self._resources.reserve(buffer, needed, [] if buffer == plan.STATE else [buffer])
-            copies.append([{"kernel": name, "buffers": buffers, "groups": grid[0], "rows_per_group": grid[1]}])
-        needs = [plan.F16] if "enable f16" in kernel["source"] else []
+            roles = {role: f"{role}.{sizes[role].bit_length()}.{copy}" if role in streamed else role for role in sizes}
+            for role, buffer in roles.items():
+                self._resources.reserve(buffer, sizes[role], [buffer])
+            copies.append(launches_of(variant, roles))
+        name, needs = variant["name"], variant["needs"]
         self._cases.append(
-            {
-                "work": work,
-                "variant": variant,
-                "needs": needs,
-                "copies": copies,
-                "rows": rows,
-                "depth": depth,
-                "bytes": size,
-            }
+            Case(work=title, variant=name, needs=needs, copies=copies, rows=rows, depth=depth, bytes=size)
         )
 
 
-def plain_product(format: Format, rows: int, columns: int) -> Linear:
-    return Linear(Input(columns), format, rows, Store(padded(rows)))
+def plain_product(format: Format, rows: int, input: Input) -> Product:
+    return Product(input, format, Store(padded(rows)), (range(rows),))
 
 
-def stock_comparison(spec: Spec, format: Format, prompt_tokens: int) -> Suite:
-    """Each matrix of a layer, for one token and for a batch: the kernel that we choose, and the stock ones."""
+def stock_comparison(spec: Spec, format: Format, prompt_tokens: int, target: str = "webgpu") -> Suite:
+    """Each matrix of a layer, for one token and for a batch: our variants, and the stock ones."""
     layer, builder = describe_weights(spec, format).layers[0], SuiteBuilder()
     for tokens in dict.fromkeys((1, min(prompt_tokens, MAX_TOKENS))):
         for matrix in layer:
             # Of a matrix that takes several bindings, one part stands for all.
             parts = -(-matrix.size // (webgpu.MAX_BINDING_BYTES * 7 // 8))
-            op = plain_product(matrix.format, padded(matrix.rows // parts), matrix.columns)
-            work = f"{matrix.name.split('.')[-1]} {op.format.name} {op.rows}x{matrix.columns}, {tokens} tok"
-            # The transform that decoding fuses is timed too. The stock kernels need none.
-            ours = replace(op, input=Input(matrix.columns, rotated=matrix.rotated and tokens <= webgpu.FEW_TOKENS))
-            builder.add_product(work, "kilnlm", webgpu.choose_product(ours, tokens), ours, tokens)
-            builder.add_stock(work, op, tokens)
+            # Our input's rotation is timed too. The stock kernels need none.
+            input = Input(matrix.columns, rotated=matrix.rotated)
+            work = plain_product(matrix.format, padded(matrix.rows // parts), input)
+            title = f"{matrix.name.split('.')[-1]} {work.format.name} {work.rows}x{matrix.columns}, {tokens} tok"
+            for variant in product_variants(target, work, tokens):
+                builder.add_product(title, work, variant, tokens)
+            builder.add_stock(title, work, tokens)
     return builder.finish()

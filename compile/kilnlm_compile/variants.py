@@ -3,12 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from kilnlm import plan
 from kilnlm_compile.formats import Format
+from kilnlm_compile.graph import Kernel, Resources
 from kilnlm_compile.kernels.attention import Merge
 from kilnlm_compile.kernels.builder import Template
 from kilnlm_compile.kernels.epilogues import Epilogue
 from kilnlm_compile.kernels.linear import Input, Linear
 from kilnlm_compile.kernels.state import Heads
+
+KernelMaker = Callable[[Template, tuple[str, ...], int], Kernel]
+"""From a template, its bindings and its first row."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,13 @@ class Variant:
     """The features that a device must report."""
     temporaries: Mapping[str, int] = field(default_factory=dict)
     """The words of each further role, which only these steps see."""
+
+    def describe(self, resources: Resources, kernel: KernelMaker) -> plan.Variant:
+        launches = []
+        for step in self.steps:
+            bindings, roles = zip(*sorted({plan.STATE: plan.STATE, **step.roles}.items()), strict=True)
+            launches.append(resources.launch(kernel(step.template, bindings, step.first_row), step.first_row, [*roles]))
+        return {"name": self.name, "needs": list(self.needs), "launches": launches}
 
 
 def product_variant(

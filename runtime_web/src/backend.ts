@@ -4,7 +4,15 @@ import { Artifact, type Progress } from "./artifact.ts";
 import type { Device, DeviceInfo } from "./device.ts";
 import { Engine } from "./engine.ts";
 import { unlessAborted } from "./promises.ts";
-import { type Chunk, type GenerateOptions, Generator, type Message, type TokenIds } from "./text/generation.ts";
+import {
+  type Chunk,
+  type GenerateOptions,
+  Generator,
+  type Message,
+  type TokenIds,
+  type TokenSource,
+} from "./text/generation.ts";
+import type { Outcomes } from "./tuning/records.ts";
 import { requestDevice } from "./webgpu/adapter.ts";
 import { WebGpuDevice } from "./webgpu/device.ts";
 
@@ -13,6 +21,8 @@ export interface ModelInfo {
   quant: string;
   context_length: number;
   device: DeviceInfo;
+  /** For each operator, the kernel variant that this GPU runs, and why. */
+  choices: Outcomes;
 }
 
 export interface LoadHooks {
@@ -31,22 +41,24 @@ export class Backend {
     private readonly generator: Generator,
   ) {}
 
-  static async load(folder: string, { onProgress, signal }: LoadHooks): Promise<Backend> {
-    const { gpu, info } = await requestDevice();
-    const device = new WebGpuDevice(gpu);
+  static async load(folder: string, portable: boolean, { onProgress, signal }: LoadHooks): Promise<Backend> {
+    const opened = await requestDevice(portable);
+    const [device, info] = [new WebGpuDevice(opened), opened.info];
     const downloads = new AbortController();
     const build = async () => {
       const artifact = await Artifact.open(new URL(folder), info.name, downloads.signal, onProgress);
       const { manifest } = artifact;
       const plan = await artifact.plan();
-      const engine = new Engine(plan, device, manifest.spec.vocab_size);
       const text = Promise.all([artifact.tokenizer(), artifact.chatTemplate()]);
-      const [generator] = await Promise.all([
-        text.then(([tokenizer, template]) => new Generator(manifest, tokenizer, template, engine)),
-        device.load(artifact, plan),
+      // The tokenizer is built while the weights download, which is before there is an engine.
+      const source: TokenSource = { generate: (...request) => engine.generate(...request) };
+      const [generator, { plan: chosen, choices }] = await Promise.all([
+        text.then(([tokenizer, template]) => new Generator(manifest, tokenizer, template, source)),
+        device.start(artifact, plan, portable),
       ]);
+      const engine = new Engine(chosen, device, manifest.spec.vocab_size);
       const { name, quant, context_length } = manifest;
-      return new Backend({ name, quant, context_length, device: info }, device, engine, generator);
+      return new Backend({ name, quant, context_length, device: info, choices }, device, engine, generator);
     };
     try {
       return await unlessAborted(build(), signal);

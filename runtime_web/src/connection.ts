@@ -29,15 +29,19 @@ export type WorkerReply =
   | { id: number; refusal: string }
   | { id: number; error: unknown };
 
-export async function connectLocally(folder: string, hooks: LoadHooks): Promise<Connection> {
-  const backend = await Backend.load(folder, hooks);
+export async function connectLocally(folder: string, portable: boolean, hooks: LoadHooks): Promise<Connection> {
+  const backend = await Backend.load(folder, portable, hooks);
   return { call: async (method, ...args) => Reflect.apply(backend[method], backend, args), close() {}, window: 1 };
 }
 
-export async function connectToWorker(folder: string, { onProgress, signal }: LoadHooks): Promise<Connection> {
+export async function connectToWorker(
+  folder: string,
+  portable: boolean,
+  { onProgress, signal }: LoadHooks,
+): Promise<Connection> {
   const connection = new WorkerConnection(onProgress);
   try {
-    await unlessAborted(connection.call("load", folder), signal);
+    await unlessAborted(connection.call("load", folder, portable), signal);
     return connection;
   } catch (error) {
     connection.close();

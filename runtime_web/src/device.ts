@@ -27,3 +27,18 @@ export interface Device {
   /** Frees the device's memory. Work in flight fails, and so does every later call. */
   close(): void;
 }
+
+/** What the tuner asks of a device. Everything takes effect in the order of the calls. */
+export interface Gpu extends Pick<Device, "read"> {
+  /** The adapter and whatever is known of its driver. */
+  readonly identity: string;
+  /** What a variant's `needs` are held against. */
+  readonly features: ReadonlySet<string>;
+  readonly software: boolean;
+  /** Compiles their kernels. Resolves to a reason if one is refused. */
+  load(launches: Launch[]): Promise<string | undefined>;
+  write(buffer: string, offset: number, data: ArrayBufferView<ArrayBuffer>): void;
+  clear(buffer: string): void;
+  /** Writes the state buffer and runs the launches. Resolves to their seconds, without the host's preparation. */
+  run(state: Int32Array<ArrayBuffer>, launches: Launch[], rows: number): Promise<number>;
+}

@@ -10,6 +10,7 @@ export type { DeviceInfo } from "./device.ts";
 export { KilnError } from "./errors.ts";
 export { type LoadOptions, load, type Model, type StreamOptions } from "./model.ts";
 export type { Chunk, GenerateOptions, Message } from "./text/generation.ts";
+export type { Outcome } from "./tuning/tuner.ts";
 export { detectDevice } from "./webgpu/adapter.ts";
 
 // The bundle is its own worker script: one file to host and to fetch, and the two sides cannot differ in version.

@@ -13,6 +13,8 @@ export interface LoadOptions extends LoadHooks {
   device?: (typeof DEVICES)[number];
   /** Whether the model runs in a worker, off the page's thread. It does unless this is false. */
   worker?: boolean;
+  /** Whether to use the portable kernels, unchecked and untimed, and try no others. */
+  portable?: boolean;
 }
 
 export interface StreamOptions extends GenerateOptions {
@@ -22,16 +24,20 @@ export interface StreamOptions extends GenerateOptions {
 
 /** Loads the folder that `kilnlm compile` wrote, from a URL that may be relative to the page. */
 export async function load(url: string | URL, options: LoadOptions = {}): Promise<Model> {
-  const { device = "auto", worker = true, onProgress, signal, ...others } = options;
+  const { device = "auto", worker = true, portable = false, onProgress, signal, ...others } = options;
   const [unknown] = Object.keys(others);
-  if (unknown) throw new KilnError(`Unknown option '${unknown}'. The options are device, worker, onProgress, signal.`);
+  if (unknown)
+    throw new KilnError(`Unknown option '${unknown}'. The options are device, worker, portable, onProgress, signal.`);
   if (!DEVICES.includes(device)) {
     throw new KilnError(`Unknown device '${device}'. The devices are ${DEVICES.join(", ")}.`);
   }
   signal?.throwIfAborted();
   const folder = new URL(url, globalThis.document?.baseURI ?? globalThis.location?.href);
   if (!folder.pathname.endsWith("/")) folder.pathname += "/";
-  const connection = await (worker ? connectToWorker : connectLocally)(folder.href, { onProgress, signal });
+  const connection = await (worker ? connectToWorker : connectLocally)(folder.href, Boolean(portable), {
+    onProgress,
+    signal,
+  });
   return new Model(connection, await connection.call("info"));
 }
 

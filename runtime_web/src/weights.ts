@@ -19,11 +19,17 @@ interface Copy {
   bytes: number;
 }
 
-export async function uploadWeights(artifact: Artifact, plan: Plan, sink: WeightSink): Promise<void> {
+/** The first shards download at once, but nothing is written until `ready` resolves. */
+export async function uploadWeights(
+  artifact: Artifact,
+  plan: Plan,
+  sink: WeightSink,
+  ready: Promise<unknown>,
+): Promise<void> {
   // The lanes share one iterator, so each takes the next shard that nobody has.
   const shards = copiesByShard(artifact, plan).entries();
   const upload = async (path: string, copies: Copy[]) => {
-    const shard = await artifact.read(path);
+    const [shard] = await Promise.all([artifact.read(path), ready]);
     for (const { buffer, to, from, bytes } of copies) sink.write(buffer, to, shard.subarray(from, from + bytes));
   };
   const lane = async () => {

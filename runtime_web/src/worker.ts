@@ -10,7 +10,7 @@ export function serve(): void {
 
   const run = async ({ method, args }: WorkerRequest): Promise<unknown> => {
     if (method !== "load") return Reflect.apply(backend[method], backend, args);
-    backend = await Backend.load(String(args[0]), { onProgress: (progress) => send({ progress }) });
+    backend = await Backend.load(String(args[0]), args[1] === true, { onProgress: (progress) => send({ progress }) });
   };
 
   addEventListener("message", async ({ data: request }: MessageEvent<WorkerRequest>) => {

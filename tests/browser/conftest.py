@@ -78,6 +78,7 @@ def server(serve, tiny_site):
     """The tiny site with empty kernels, for tests of all but the numbers: SwiftShader is slow to compile real ones."""
 
     def empty_kernels(plan):
+        del plan["choices"]
         for name, kernel in plan["kernels"].items():
             kernel["source"] = f"@compute @workgroup_size(1) fn {name}() {{}}"
 
@@ -102,11 +103,14 @@ def cut_small(plan):
 
 @pytest.fixture(scope="module", params=THREADS)
 def loaded(request, browser, tiny_site):
-    """The tiny model with its real kernels, in batches so small that its context holds several, of two submits."""
+    """The tiny model with its real kernels, in batches so small that its context holds several, of two submits.
+
+    The worker checks its kernels at load. The page pins the portable ones, which are the same on this adapter.
+    """
     with watched_page(browser) as page, StaticServer(tiny_site) as server:
         server.add_probe()
         server.edit_plan(MODEL, cut_small)
-        yield Runtime(page, server, worker=request.param == "worker").load()
+        yield Runtime(page, server, worker=request.param == "worker").load(portable=request.param == "page")
 
 
 @pytest.fixture(scope="module")

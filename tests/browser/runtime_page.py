@@ -30,8 +30,8 @@ class Runtime:
         script = "([url, options]) => failure(kilnlm.load(url, options).then((loaded) => globalThis.model = loaded))"
         return self.open().run(script, [url, {"worker": self.worker} | options])
 
-    def load(self, url=MODEL):
-        assert self.try_load(url) == "no error"
+    def load(self, url=MODEL, **options):
+        assert self.try_load(url, **options) == "no error"
         return self
 
     def run(self, script, argument=None):

@@ -20,7 +20,7 @@ def assert_refused(error, words):
     [
         ("delete navigator.constructor.prototype.gpu", "no WebGPU"),
         ("GPU.prototype.requestAdapter = async () => null", "found no GPU"),
-        (OUT_OF_MEMORY, "too little free memory"),
+        (OUT_OF_MEMORY, "MB, and 0 MB is free"),
     ],
     ids=["no WebGPU", "no adapter", "out of memory"],
 )
@@ -50,7 +50,11 @@ def test_bad_file_is_named(page, server, name, damage, words):
 
 
 def test_kernel_that_does_not_compile_is_named(runtime):
-    runtime.server.edit_plan(MODEL, lambda plan: plan["kernels"].update(broken={"writes": [], "source": "\nnot wgsl"}))
+    def add_broken(plan):
+        plan["kernels"]["broken"] = {"writes": [], "source": "\nnot wgsl"}
+        plan["stages"]["sample"][0]["launches"].append({"kernel": "broken", "buffers": []})
+
+    runtime.server.edit_plan(MODEL, add_broken)
     assert_refused(runtime.try_load(), "kernel broken: line 2")
 
 

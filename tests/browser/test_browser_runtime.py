@@ -27,11 +27,11 @@ DEFAULT_LIMITS = {
 }
 
 
-def assert_default_device(runtime):
+def assert_default_device(runtime, *features):
     limits = runtime.on_gpu_thread(f"{list(DEFAULT_LIMITS)}.map((name) => probe.device.limits[name])")
     assert dict(zip(DEFAULT_LIMITS, limits, strict=True)) == DEFAULT_LIMITS
     # Every device outside compatibility mode lists this one.
-    assert set(runtime.on_gpu_thread("[...probe.device.features]")) <= {"core-features-and-limits"}
+    assert set(runtime.on_gpu_thread("[...probe.device.features]")) <= {"core-features-and-limits", *features}
 
 
 def assert_cheap_tokens(counts, tokens, layers):
@@ -43,7 +43,7 @@ def assert_cheap_tokens(counts, tokens, layers):
 
 
 def test_greedy_tokens_match_python_on_a_default_device(loaded, reference):
-    assert_default_device(loaded)
+    assert_default_device(loaded, *["subgroups", "shader-f16"] * loaded.worker)
     assert len(loaded.page.workers) == loaded.worker
     for prompt in ["The potter stacks", prompt_of(1), prompt_of(BATCH + 3)]:
         assert loaded.generate(prompt, **GREEDY) == ids_of(reference.generate(prompt, **GREEDY))
@@ -54,10 +54,10 @@ def test_real_model_matches_python_within_the_budget(page, serve, real_artifact,
     [listing] = build_site([artifact], tmp_path / "site")
     server = serve(tmp_path / "site")
     server.add_probe()
-    runtime = Runtime(page, server, worker=True).load(listing["url"])
+    runtime = Runtime(page, server, worker=True).load(listing["url"], portable=True)
     assert_default_device(runtime)
     prompt, options = "one, two, three,", GREEDY | {"max_tokens": 3}
-    with kilnlm.load(artifact, device="webgpu") as model:
+    with kilnlm.load(artifact, device="webgpu", portable=True) as model:
         expected = list(model.generate(prompt, **options))
     chunks = runtime.run("([prompt, options]) => Array.fromAsync(model.generate(prompt, options))", [prompt, options])
     assert [chunk["token_ids"] for chunk in chunks] == [list(chunk.token_ids) for chunk in expected]

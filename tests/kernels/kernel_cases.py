@@ -1,47 +1,102 @@
 """Builds every case of the table for every variant that a target has.
 
-As a program, `python kernel_cases.py FOLDER NAME...` writes bundles for `kernel_runner.py`. A name is `webgpu` or an
-instruction set.
+As a program, `python kernel_cases.py FOLDER NAME...` writes bundles for `kernel_runner.py`. A name is `webgpu`, which
+stands for the `vulkan` and `metal` variants too, or an instruction set.
 """
 
 import gzip
 import pickle
 import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
 from kernel_rig import CONTEXT, Rig
-from kernel_table import ATTENTIONS, OTHERS, PRODUCTS
+from kernel_table import ATTENTIONS, EXACT, HALF, OTHERS, PRODUCTS
 
+from kilnlm.plan import F16, LARGE_WORKGROUPS, PACKED_DOT, SUBGROUPS
 from kilnlm_compile.graph import Resources
 from kilnlm_compile.kernels.cpu.builder import CpuBuilder
 from kilnlm_compile.kernels.cpu.isa import ISAS
 from kilnlm_compile.kernels.gpu.builder import GpuBuilder
+from kilnlm_compile.kernels.gpu.matvec import MatVec
+from kilnlm_compile.kernels.gpu.quad_matvec import PackedMatVec, QuadMatVec
 from kilnlm_compile.operators import Bounds
 from kilnlm_compile.targets import cpu, webgpu
 from kilnlm_compile.targets.linker import PLATFORMS
+from kilnlm_compile.targets.wgsl import build_kernel
+from kilnlm_compile.targets.wgsl_variants import FEW_TOKENS, SHORT_CONTEXT, attention_variants, tiled_product
+from kilnlm_compile.variants import product_variant
 
-# The CPU rounds activations to eight bits.
+# The CPU rounds activations to eight bits, as the packed dot product does.
 INT8_TOLERANCE = 0.015
+FEW, MANY = (Bounds(FEW_TOKENS, CONTEXT), 3), (Bounds(128, CONTEXT), 71)
 
 
-def forcing(variant):
-    class Forced(webgpu.WebGpuOperators):
+class Forced(webgpu.WebGpuOperators):
+    key_run = None
+    needs = ()
+
+
+def matvec(form, threads, tiles):
+    class Operators(Forced):
+        needs = (
+            (SUBGROUPS,) * (form is not MatVec)
+            + (PACKED_DOT,) * (form is PackedMatVec)
+            + (LARGE_WORKGROUPS,) * (threads > 256)
+        )
+
         def product_variants(self, work):
-            separate = self.bounds.rows > webgpu.FEW_TOKENS and work.input.has_gain
-            prepare = (webgpu.Transform(work.input), self.bounds.rows * work.input.columns) if separate else None
-            return [webgpu.product_variant("forced", work, variant, prepare=prepare)]
+            return [product_variant("forced", work, partial(form, threads=threads, tiles=tiles))]
 
-    return Forced
+    return Operators, *FEW
+
+
+def matmul(tile, *features):
+    class Operators(Forced):
+        needs = features
+
+        def product_variants(self, work):
+            return [tiled_product("forced", work, self.bounds.rows, tile, *features)]
+
+    return Operators, *MANY
+
+
+class FewSplits(Forced):
+    def attention_variants(self, heads):
+        return attention_variants("vulkan", heads, self.bounds)[1:]
+
+
+PORTABLE_PRODUCTS = {
+    **{f"matvec {threads}x{tiles}": matvec(MatVec, threads, tiles) for threads in (128, 256) for tiles in (1, 2)},
+    "small": matmul((32, 16, 4, 2)),
+    "large": matmul((64, 64, 4, 8)),
+}
+# Each form meets every format that it takes, and its shapes are shared out among them.
+OPTIONAL_PRODUCTS = {
+    "q5 qkv": {"subgroup": matvec(QuadMatVec, 128, 1), "int8": matvec(PackedMatVec, 256, 1)},
+    "q4 residual": {"subgroup": matvec(QuadMatVec, 256, 2), "int8": matvec(PackedMatVec, 256, 1)},
+    "q3 swiglu split": {"subgroup": matvec(QuadMatVec, 256, 1), "int8": matvec(PackedMatVec, 512, 2)},
+    "q8 plain": {"subgroup": matvec(QuadMatVec, 512, 2), "int8": matvec(PackedMatVec, 128, 1)},
+    "q6 head": {"subgroup": matvec(QuadMatVec, 128, 2), "int8": matvec(PackedMatVec, 128, 4)},
+}
+for name, forms in OPTIONAL_PRODUCTS.items():
+    forms["int8 tile"] = matmul((64, 64, 4, 8) if name == "q4 residual" else (32, 32, 4, 4), PACKED_DOT)
+OPTIONAL_PRODUCTS["q3 swiglu split"]["f16 tile"] = matmul((64, 64, 4, 8), F16)
+OPTIONAL_PRODUCTS["q8 plain"]["wide tile"] = matmul((128, 64, 8, 8), LARGE_WORKGROUPS)
+OPTIONAL_PRODUCTS["f16 residual"] = {"f16 tile": matmul((64, 64, 4, 8), F16)}
 
 
 def table(target):
     """By name: the case, the operators, their bounds, and the number of tokens."""
+    optional = {}
     if target == "webgpu":
-        default, few = webgpu.WebGpuOperators, webgpu.FEW_TOKENS
-        products = {name: (forcing(variant), Bounds(few, CONTEXT), 3) for name, variant in webgpu.MATVECS.items()}
-        products |= {name: (forcing(variant), Bounds(128, CONTEXT), 71) for name, variant in webgpu.MATMULS.items()}
-        attentions = {"short": (Bounds(few, webgpu.SHORT_CONTEXT), 3), "split": (Bounds(few, CONTEXT), 3)}
+        default, products = Forced, PORTABLE_PRODUCTS
+        attentions = {"short": (Bounds(FEW_TOKENS, SHORT_CONTEXT), 3), "split": FEW}
+        for name, forms in OPTIONAL_PRODUCTS.items():
+            optional |= {f"{name}: {v}": (PRODUCTS[name], *how) for v, how in forms.items()}
+        for name in ("32 heads in pairs", "group of 7, heads of 16"):
+            optional[f"{name}: few splits"] = ATTENTIONS[name], FewSplits, *FEW
     else:
         default = cpu.CpuOperators
         products = {"single": (default, Bounds(1, CONTEXT), 1), "block": (default, Bounds(128, CONTEXT), 71)}
@@ -51,6 +106,7 @@ def table(target):
         **{f"{name}: {v}": (case, *how) for name, case in PRODUCTS.items() for v, how in products.items()},
         **{f"{name}: {v}": (case, default, *how) for name, case in ATTENTIONS.items() for v, how in attentions.items()},
         **{name: (case, default, Bounds(128, CONTEXT), 5) for name, case in OTHERS.items()},
+        **optional,
     }
 
 
@@ -60,13 +116,17 @@ def bundle(target, platform=None):
     kernels, cases = {}, {}
     for name, (case, operators, bounds, tokens) in table(target).items():
         resources = Resources(kernels=kernels)
-        key_run, tolerance = (GpuBuilder.key_run, 2e-4) if on_gpu else (CpuBuilder.key_run, INT8_TOLERANCE)
-        rig = Rig(operators, resources, bounds, key_run, tolerance)
+        needs = operators.needs if on_gpu else ()
+        tolerance = EXACT if on_gpu and PACKED_DOT not in needs else INT8_TOLERANCE
+        rig = Rig(operators, resources, bounds, (GpuBuilder if on_gpu else CpuBuilder).key_run, tolerance)
         rows = case(rig, tokens)
+        if F16 in needs:
+            rig.expected = {key: (array, HALF * np.abs(array).max()) for key, (array, _) in rig.expected.items()}
         stages = {"layers": [{"launches": rig.ops.graph.lower()}]}
         plan = {"buffers": resources.buffers, "stages": stages}
         cases[name] = {
             "plan": plan,
+            "needs": needs,
             "rows": int(rows),
             "state": rig.state,
             "contents": rig.contents,
@@ -76,16 +136,16 @@ def bundle(target, platform=None):
     if on_gpu:
         for plan in (case["plan"] for case in cases.values()):
             used = {launch["kernel"] for launch in plan["stages"]["layers"][0]["launches"]}
-            plan["kernels"] = {name: webgpu.build_kernel(name, named[name]) for name in sorted(used)}
+            plan["kernels"] = {name: build_kernel(name, named[name]) for name in sorted(used)}
         return {"cases": cases}
     isa = next(isa for isa in ISAS if isa.name == target)
     library, code, _ = cpu.build_library(named, isa, PLATFORMS[platform or f"linux-{isa.architecture}"])
     return {"cases": cases, "library": library, "code": code}
 
 
-def write_bundle(target, folder):
+def write_bundle(target, folder, content=None):
     path = Path(folder, f"{target}.bundle")
-    path.write_bytes(gzip.compress(pickle.dumps(bundle(target)), 1))
+    path.write_bytes(gzip.compress(pickle.dumps(content or bundle(target)), 1))
     return path
 
 

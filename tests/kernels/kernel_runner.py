@@ -23,6 +23,15 @@ def runs_here(bundle):
         return False
 
 
+def lacking(case):
+    """The features that a WGSL case needs and the adapter does not have."""
+    if not case.get("needs"):
+        return ""
+    from kilnlm.devices.webgpu import features_of, find_adapter
+
+    return ", ".join(set(case["needs"]) - features_of(find_adapter("webgpu")))
+
+
 def open_device(bundle, case, folder):
     def tensors(name):
         return case["contents"][name].reshape(-1).view(np.uint8).copy()
@@ -74,6 +83,9 @@ def main(paths):
             continue
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, warmed(bundle, folder):
             for name, case in bundle["cases"].items():
+                if missing := lacking(case):
+                    print(f"{path}: {name}: this adapter has no {missing}")
+                    continue
                 try:
                     check(bundle, case, folder)
                     passed += 1

@@ -1,5 +1,6 @@
 """Every case of the table, in every variant, on every device that this machine has or can emulate."""
 
+import os
 import platform
 import shutil
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 from arm64_python import arm64_command
 from kernel_cases import bundle, table, write_bundle
-from kernel_runner import check, runs_here
+from kernel_runner import check, lacking, runs_here
 
 from kilnlm.devices.native import this_platform
 from kilnlm_compile.kernels.cpu.isa import ISAS
@@ -30,7 +31,21 @@ def test_kernel_matches_numpy(target, name, folder):
     built = bundle(target) if target == "webgpu" else bundle(target, HOST.name)
     if not runs_here(built):
         pytest.skip(f"this processor has no {target}")
+    if missing := lacking(built["cases"][name]):
+        pytest.skip(f"this adapter has no {missing}")
     check(built, built["cases"][name], folder)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs lavapipe")
+@pytest.mark.parametrize("width", [pytest.param(4, marks=pytest.mark.thorough), 16])
+def test_subgroup_kernels_match_numpy_at_other_widths(width, tmp_path):
+    """A subgroup of lavapipe is one vector, which is usually eight lanes. Its cache would ignore the change."""
+    cases = {name: bundle("webgpu")["cases"][f"q4 residual: {name}"] for name in ("subgroup", "int8")}
+    settings = {"LP_NATIVE_VECTOR_WIDTH": str(32 * width), "MESA_SHADER_CACHE_DISABLE": "true"}
+    settings["WGPUPY_WGPU_ADAPTER_NAME"] = f"{32 * width} bits"
+    command = [sys.executable, RUNNER, write_bundle("webgpu", tmp_path, {"cases": cases})]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | settings)
+    assert "kernel cases: 2 right, 0 wrong" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(("isa", "processor"), [("neondot", "cortex-a76"), ("neon", "cortex-a53")])

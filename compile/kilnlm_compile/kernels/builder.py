@@ -121,7 +121,8 @@ class Builder(ABC):
         start, stop = (0, start) if stop is None else (start, stop)
         extent = stop - start
         extent = extent if isinstance(extent, int) else self.let(extent)
-        index = tirx.Var(self._fresh("i"), "int32")
+        # Not "i": WGSL has a type called i32.
+        index = tirx.Var(self._fresh("n"), "int32")
         with self._scope(lambda body: tirx.For(index, 0, extent, tirx.ForKind.SERIAL, body)):
             yield index if isinstance(start, int) and start == 0 else self.let(start + index)
 

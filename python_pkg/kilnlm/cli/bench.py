@@ -114,7 +114,9 @@ def _speed_lines(report: dict[str, Any]) -> Iterator[str]:
 
 def kernel_lines(timings: list["Timing"]) -> Iterator[str]:
     for work, group in groupby(timings, lambda timing: timing["work"]):
-        ours, *stock = group
-        times = "".join(f"{each['variant']:>12}{each['microseconds']:10.1f} us" for each in (ours, *stock))
-        lead = f"{min(each['microseconds'] for each in stock) / ours['microseconds']:8.2f}x" if stock else ""
-        yield f"{work:42}{times}{lead}"
+        ranked = sorted(group, key=lambda timing: timing["microseconds"])
+        stock = [each for each in ranked if each["variant"].startswith("dlight")]
+        ours = [each for each in ranked if each not in stock]
+        lead = f"{stock[0]['microseconds'] / ours[0]['microseconds']:6.2f}x" if stock else ""
+        times = ", ".join(f"{each['variant']} {each['microseconds']:,.1f}" for each in (*ours, *stock))
+        yield f"{work:42}{lead:9}{times} us"

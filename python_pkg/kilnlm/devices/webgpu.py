@@ -15,11 +15,29 @@ from numpy.typing import NDArray
 from kilnlm.devices.base import Call, NoDeviceError, Tensors
 from kilnlm.devices.startup import start, too_little_memory
 from kilnlm.errors import KilnError
-from kilnlm.plan import F16, LARGE_WORKGROUP, PACKED_DOT, STATE, SUBGROUPS, Kernel, Launch, Plan, Program, Stage
+from kilnlm.plan import (
+    F16,
+    LARGE_WORKGROUP_BYTES,
+    LARGE_WORKGROUP_THREADS,
+    LARGE_WORKGROUPS,
+    PACKED_DOT,
+    STATE,
+    SUBGROUPS,
+    Kernel,
+    Launch,
+    Plan,
+    Program,
+    Stage,
+)
 
 BACKENDS = {"vulkan": "Vulkan", "metal": "Metal"}
 # By wgpu's names for them.
 OPTIONAL_FEATURES = {"shader-f16": F16, "subgroup": SUBGROUPS}
+LARGE_LIMITS = {
+    "max-compute-workgroup-storage-size": LARGE_WORKGROUP_BYTES,
+    "max-compute-workgroup-size-x": LARGE_WORKGROUP_THREADS,
+    "max-compute-invocations-per-workgroup": LARGE_WORKGROUP_THREADS,
+}
 # Best first.
 ADAPTER_TYPES = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 # A read stays valid while two more are queued.
@@ -53,8 +71,8 @@ def is_software(adapter: Any) -> bool:
 def features_of(adapter: Any) -> frozenset[str]:
     # wgpu compiles the packed dot product for every adapter, as plain arithmetic where there is no instruction.
     features = {PACKED_DOT, *(ours for theirs, ours in OPTIONAL_FEATURES.items() if theirs in adapter.features)}
-    if adapter.limits["max-compute-workgroup-storage-size"] >= 32 * 2**10:
-        features.add(LARGE_WORKGROUP)
+    if all(adapter.limits[name] >= least for name, least in LARGE_LIMITS.items()):
+        features.add(LARGE_WORKGROUPS)
     return frozenset(features)
 
 

@@ -1,9 +1,9 @@
 """Checks and times a plan's variants in its own buffers, before they hold any weights."""
 
 import statistics
-import time
 from collections.abc import Sequence
 from itertools import cycle, islice
+from time import perf_counter
 from typing import TypedDict
 
 from kilnlm.devices.base import Gpu
@@ -16,11 +16,13 @@ from kilnlm.tuning.variants import Roles, kernels_of, launches_of, uses_of
 ROUNDS = 3
 # Long enough to hide the cost of submitting and waiting.
 SAMPLE_SECONDS = 0.004
+# A launch that takes this long is timed once.
+LONG_SECONDS = 0.03
 MAX_REPEATS = 256
 # Timing walks through this many layers, so that a large model's weights do not stay in the GPU's cache.
 MAX_USES = 16
 # A later variant wins only if its median time is under this share of the earlier one's best.
-MARGIN = 0.98
+MARGIN, ONE_SAMPLE_MARGIN = 0.98, 0.85
 
 
 class Outcome(TypedDict):
@@ -50,7 +52,7 @@ class Tuner:
         self._load(
             [each for choice in choices.values() for each in usable(choice, self._gpu)[: None if self._budget else 1]]
         )
-        self._deadline = time.perf_counter() + self._budget
+        self._deadline = perf_counter() + self._budget
         # Decoding first, since it matters most and is quickest to time.
         outcomes = {name: self._settle(name) for name in sorted(choices, key=lambda name: choices[name]["rows"])}
         # A wrong variant may have left values that are not numbers. Weights are about to be overwritten anyway.
@@ -79,7 +81,7 @@ class Tuner:
         times = self._time(choice, right, uses) if len(right) > 1 else {}
         best = right[0]["name"]
         for other, samples in times.items():
-            if statistics.median(samples) < MARGIN * min(times[best]):
+            if statistics.median(samples) < (MARGIN if len(samples) > 1 else ONE_SAMPLE_MARGIN) * min(times[best]):
                 best = other
         medians = {other: round(statistics.median(samples) * 1e6, 1) for other, samples in times.items()}
         return {"variant": best, "wrong": wrong, "microseconds": medians}
@@ -93,14 +95,14 @@ class Tuner:
             launches = [launch for use in islice(walk, repeats) for launch in bound[name][use]]
             return self._gpu.run(state, launches, choice["rows"]) / repeats
 
-        repeats = 1
-        # Twice, because one launch's time is mostly the wait for it.
+        repeats, seconds = 1, 0.0
+        # Twice, because one short launch's time is mostly the wait for it.
         for _ in range(2):
-            if not self._late():
+            if seconds < LONG_SECONDS and not self._late():
                 seconds = max(sample(variants[0]["name"], repeats), SAMPLE_SECONDS / MAX_REPEATS)
                 repeats = max(round(SAMPLE_SECONDS / seconds), 1)
         times: dict[str, list[float]] = {}
-        for name in list(bound) * ROUNDS:
+        for name in list(bound) * (ROUNDS if seconds < LONG_SECONDS else 1):
             if not self._late():
                 times.setdefault(name, []).append(sample(name, repeats))
         return times
@@ -111,4 +113,4 @@ class Tuner:
         return self._refusals.keys().isdisjoint(kernels)
 
     def _late(self) -> bool:
-        return time.perf_counter() >= self._deadline
+        return perf_counter() >= self._deadline

@@ -1,37 +1,67 @@
 /** Replays a plan on WebGPU. Everything is built at load, so a step only records commands. */
 
 import type { Artifact } from "../artifact.ts";
-import type { Call, Device } from "../device.ts";
+import type { Call, Device, Gpu } from "../device.ts";
 import { defined, disposed, KilnError, messageOf } from "../errors.ts";
 import { type Launch, LOGITS, type Plan, SAMPLED, STATE } from "../plan.ts";
+import { chooseVariants, type Outcomes } from "../tuning/records.ts";
+import { allLaunches, withVariants } from "../tuning/variants.ts";
 import { uploadWeights, type WeightSink } from "../weights.ts";
-import { type BoundLaunch, bindLaunches } from "./kernels.ts";
+import type { OpenGpu } from "./adapter.ts";
+import { Kernels } from "./kernels.ts";
 
 const READS_IN_FLIGHT = { [SAMPLED]: 2, [LOGITS]: 1 };
 
-export class WebGpuDevice implements Device, WeightSink {
+export class WebGpuDevice implements Device, Gpu, WeightSink {
+  readonly identity: string;
+  readonly features: ReadonlySet<string>;
+  readonly software: boolean;
+  private readonly gpu: GPUDevice;
   readonly #buffers = new Map<string, GPUBuffer>();
   /** For each buffer that is read back, the staging buffers that no read is using. */
   readonly #staging = new Map<string, GPUBuffer[]>();
-  #launches = new Map<Launch, BoundLaunch>();
+  #kernels: Kernels | undefined;
   /** WebGPU reports faults out of line and carries on with garbage, so the first one fails every later call. */
   #failure: KilnError | undefined;
   readonly #lost: Promise<void>;
 
-  constructor(private readonly gpu: GPUDevice) {
+  constructor({ gpu, info, identity, features }: OpenGpu) {
+    [this.gpu, this.identity, this.features, this.software] = [gpu, identity, features, info.software];
     this.#lost = gpu.lost.then(({ reason, message }) => {
       this.#failure ??= new KilnError(`The GPU device was lost (${message || reason}). Load the model again.`);
     });
     gpu.addEventListener("uncapturederror", ({ error }) => this.#fail(error));
   }
 
-  async load(artifact: Artifact, plan: Plan): Promise<void> {
+  /** Chooses variants, binds the programs and uploads the weights. Resolves to the plan that is then ready to run. */
+  async start(artifact: Artifact, plan: Plan, portable: boolean): Promise<{ plan: Plan; choices: Outcomes }> {
     // Checked on its own first, so that a model which does not fit is refused before its download.
-    await this.#checked(async () => this.#allocate(plan));
-    await this.#checked(async () => {
-      const binding = bindLaunches(this.gpu, plan, (name) => this.#buffer(name));
-      [this.#launches] = await Promise.all([binding, uploadWeights(artifact, plan, this)]);
+    await this.#checked(() => this.#allocate(plan));
+    const kernels = new Kernels(this.gpu, plan.kernels, (name) => this.#buffer(name));
+    this.#kernels = kernels;
+    const bind = async (choices: Outcomes) => {
+      const picks = Object.entries(choices).map(([name, { variant }]) => [name, variant]);
+      const chosen = withVariants(plan, Object.fromEntries(picks));
+      const refusal = await kernels.load(allLaunches(chosen));
+      if (refusal) throw new KilnError(refusal);
+      for (const launch of allLaunches(chosen)) kernels.bind(launch);
+      return { plan: chosen, choices };
+    };
+    return this.#checked(async () => {
+      const choosing = portable ? Promise.resolve({}) : chooseVariants(this, plan, artifact.planDigest());
+      const [started] = await Promise.all([choosing.then(bind), uploadWeights(artifact, plan, this, choosing)]);
+      return started;
     });
+  }
+
+  load(launches: Launch[]): Promise<string | undefined> {
+    return defined(this.#kernels, "kernels").load(launches);
+  }
+
+  clear(buffer: string): void {
+    const encoder = this.gpu.createCommandEncoder();
+    encoder.clearBuffer(this.#buffer(buffer));
+    this.gpu.queue.submit([encoder.finish()]);
   }
 
   write(buffer: string, offset: number, data: ArrayBufferView<ArrayBuffer>): void {
@@ -40,41 +70,31 @@ export class WebGpuDevice implements Device, WeightSink {
   }
 
   submit(state: Int32Array<ArrayBuffer>, calls: Call[]): void {
-    this.write(STATE, 0, state);
-    let encoder = this.gpu.createCommandEncoder();
-    let pass = encoder.beginComputePass();
-    const flush = () => {
-      pass.end();
-      this.gpu.queue.submit([encoder.finish()]);
-    };
-    for (const { launches, rows } of calls) {
-      for (const launch of launches) {
-        const { pipeline, bindGroup } = defined(this.#launches.get(launch), launch.kernel);
-        pass.setPipeline(pipeline);
-        pass.setBindGroup(0, bindGroup);
-        pass.dispatchWorkgroups(launch.groups, Math.ceil(rows / launch.rows_per_group));
-        if (launch.ends_submit) {
-          flush();
-          encoder = this.gpu.createCommandEncoder();
-          pass = encoder.beginComputePass();
-        }
-      }
-    }
-    flush();
+    this.#execute(state, this.#encode(calls));
+  }
+
+  async run(state: Int32Array<ArrayBuffer>, launches: Launch[], rows: number): Promise<number> {
+    const commands = [...this.#encode([{ launches, rows }])];
+    const started = performance.now();
+    this.#execute(state, commands);
+    await this.wait();
+    return (performance.now() - started) / 1000;
   }
 
   async read(buffer: string, size: number): Promise<ArrayBuffer> {
     this.#check();
     const ring = this.#staging.get(buffer);
-    const staging = ring?.shift();
-    if (!ring || !staging) throw new Error(`No staging buffer is free for ${buffer}.`);
+    // Only tuning reads any other buffer.
+    const staging = ring ? ring.shift() : this.#createStaging(size);
+    if (!staging) throw new Error(`No staging buffer is free for ${buffer}.`);
     const encoder = this.gpu.createCommandEncoder();
     encoder.copyBufferToBuffer(this.#buffer(buffer), 0, staging, 0, size);
     this.gpu.queue.submit([encoder.finish()]);
     await this.#finish(staging.mapAsync(GPUMapMode.READ, 0, size));
     const data = staging.getMappedRange(0, size).slice(0);
     staging.unmap();
-    ring.push(staging);
+    if (ring) ring.push(staging);
+    else staging.destroy();
     return data;
   }
 
@@ -87,15 +107,59 @@ export class WebGpuDevice implements Device, WeightSink {
     this.gpu.destroy();
   }
 
-  #allocate(plan: Plan): void {
-    const { STORAGE, COPY_SRC, COPY_DST, MAP_READ } = GPUBufferUsage;
-    for (const [label, { bytes }] of Object.entries(plan.buffers)) {
+  /** Command buffers, each to be submitted on its own. */
+  *#encode(calls: Call[]): Generator<GPUCommandBuffer> {
+    const kernels = defined(this.#kernels, "kernels");
+    let encoder = this.gpu.createCommandEncoder();
+    let pass = encoder.beginComputePass();
+    for (const { launches, rows } of calls) {
+      for (const launch of launches) {
+        const { pipeline, bindGroup } = kernels.bind(launch);
+        pass.setPipeline(pipeline);
+        pass.setBindGroup(0, bindGroup);
+        pass.dispatchWorkgroups(launch.groups, Math.ceil(rows / launch.rows_per_group));
+        if (launch.ends_submit) {
+          pass.end();
+          yield encoder.finish();
+          encoder = this.gpu.createCommandEncoder();
+          pass = encoder.beginComputePass();
+        }
+      }
+    }
+    pass.end();
+    yield encoder.finish();
+  }
+
+  #execute(state: Int32Array<ArrayBuffer>, commands: Iterable<GPUCommandBuffer>): void {
+    this.write(STATE, 0, state);
+    for (const command of commands) this.gpu.queue.submit([command]);
+  }
+
+  async #allocate(plan: Plan): Promise<void> {
+    const { STORAGE, COPY_SRC, COPY_DST } = GPUBufferUsage;
+    const verdicts = Object.entries(plan.buffers).map(async ([label, { bytes }]) => {
+      this.gpu.pushErrorScope("out-of-memory");
       this.#buffers.set(label, this.gpu.createBuffer({ label, size: bytes, usage: STORAGE | COPY_SRC | COPY_DST }));
+      return { bytes, granted: !(await this.gpu.popErrorScope()) };
+    });
+    let [needed, free] = [0, 0];
+    for (const { bytes, granted } of await Promise.all(verdicts)) {
+      needed += bytes;
+      // WebGPU cannot be asked what is free, but this much was.
+      if (granted) free += bytes;
+    }
+    if (free < needed) {
+      const sizes = `the model needs ${Math.ceil(needed / 1e6)} MB, and ${Math.floor(free / 1e6)} MB is free`;
+      throw new KilnError(`The GPU has too little free memory: ${sizes}.`);
     }
     for (const [name, length] of Object.entries(READS_IN_FLIGHT)) {
-      const create = () => this.gpu.createBuffer({ size: this.#buffer(name).size, usage: MAP_READ | COPY_DST });
+      const create = () => this.#createStaging(this.#buffer(name).size);
       this.#staging.set(name, Array.from({ length }, create));
     }
+  }
+
+  #createStaging(size: number): GPUBuffer {
+    return this.gpu.createBuffer({ size, usage: GPUBufferUsage.MAP_READ | GPUBufferUsage.COPY_DST });
   }
 
   #buffer(name: string): GPUBuffer {
@@ -103,13 +167,14 @@ export class WebGpuDevice implements Device, WeightSink {
   }
 
   /** Runs `work` and waits for WebGPU's verdict on it. A lack of memory is named first, as it causes other errors. */
-  async #checked(work: () => Promise<void>): Promise<void> {
+  async #checked<T>(work: () => Promise<T>): Promise<T> {
     this.gpu.pushErrorScope("validation");
     this.gpu.pushErrorScope("out-of-memory");
-    await work();
+    const result = await work();
     for (const scope of [this.gpu.popErrorScope(), this.gpu.popErrorScope()]) {
       await this.#finish(scope.then((error) => error && this.#fail(error)));
     }
+    return result;
   }
 
   async #finish(work: Promise<unknown>): Promise<void> {

@@ -1,51 +1,78 @@
-/** Builds a pipeline for each of a plan's kernels and a bind group for each of its launches. */
+/** Builds a pipeline for each kernel and a bind group for each launch, once. */
 
-import { defined, KilnError, messageOf } from "../errors.ts";
-import type { Kernel, Launch, Plan } from "../plan.ts";
+import { defined, messageOf } from "../errors.ts";
+import type { Kernel, Launch } from "../plan.ts";
+import { droppable } from "../promises.ts";
+
+interface Compiled {
+  pipeline: GPUComputePipeline;
+  layout: GPUBindGroupLayout;
+}
 
 export interface BoundLaunch {
   pipeline: GPUComputePipeline;
   bindGroup: GPUBindGroup;
 }
 
-export async function bindLaunches(
-  gpu: GPUDevice,
-  plan: Plan,
-  buffer: (name: string) => GPUBuffer,
-): Promise<Map<Launch, BoundLaunch>> {
-  const compiling = Object.entries(plan.kernels).map(
-    async ([name, kernel]) => [name, await compile(gpu, name, kernel)] as const,
-  );
-  const kernels = new Map(await Promise.all(compiling));
-  const bind = (launch: Launch): BoundLaunch => {
-    const { pipeline, layout } = defined(kernels.get(launch.kernel), launch.kernel);
-    const entries = launch.buffers.map((name, binding) => ({ binding, resource: { buffer: buffer(name) } }));
-    return { pipeline, bindGroup: gpu.createBindGroup({ label: launch.kernel, layout, entries }) };
-  };
-  const launches = Object.values(plan.stages).flatMap((programs) => programs.flatMap((program) => program.launches));
-  return new Map(launches.map((launch) => [launch, bind(launch)]));
-}
+export class Kernels {
+  /** Each resolves to the reason why its kernel was refused, if it was. */
+  readonly #attempts = new Map<string, Promise<string | undefined>>();
+  readonly #compiled = new Map<string, Compiled>();
+  readonly #bound = new WeakMap<Launch, BoundLaunch>();
 
-async function compile(gpu: GPUDevice, name: string, { source, writes }: Kernel) {
-  // An automatic layout would leave out the bindings that a kernel never touches.
-  const layout = gpu.createBindGroupLayout({
-    entries: writes.map((written, binding) => ({
-      binding,
-      visibility: GPUShaderStage.COMPUTE,
-      buffer: { type: written ? "storage" : "read-only-storage" },
-    })),
-  });
-  const module = gpu.createShaderModule({ label: name, code: source });
-  try {
-    const pipeline = await gpu.createComputePipelineAsync({
-      label: name,
-      layout: gpu.createPipelineLayout({ bindGroupLayouts: [layout] }),
-      compute: { module, entryPoint: name },
+  constructor(
+    private readonly gpu: GPUDevice,
+    private readonly kernels: Record<string, Kernel>,
+    private readonly buffer: (name: string) => GPUBuffer,
+  ) {}
+
+  /** Resolves to a reason if the browser refuses one of their kernels. */
+  async load(launches: Launch[]): Promise<string | undefined> {
+    const attempts = launches.map(({ kernel }) => {
+      if (!this.#attempts.has(kernel)) this.#attempts.set(kernel, this.#compile(kernel));
+      return this.#attempts.get(kernel);
     });
-    return { pipeline, layout };
-  } catch (cause) {
-    const error = (await module.getCompilationInfo()).messages.find(({ type }) => type === "error");
-    const reason = error ? `line ${error.lineNum}: ${error.message}` : messageOf(cause);
-    throw new KilnError(`The browser cannot compile the kernel ${name}: ${reason}`, { cause });
+    return (await Promise.all(attempts)).find(Boolean);
+  }
+
+  bind(launch: Launch): BoundLaunch {
+    let bound = this.#bound.get(launch);
+    if (!bound) {
+      const { pipeline, layout } = defined(this.#compiled.get(launch.kernel), launch.kernel);
+      const entries = launch.buffers.map((name, binding) => ({ binding, resource: { buffer: this.buffer(name) } }));
+      bound = { pipeline, bindGroup: this.gpu.createBindGroup({ label: launch.kernel, layout, entries }) };
+      this.#bound.set(launch, bound);
+    }
+    return bound;
+  }
+
+  async #compile(name: string): Promise<string | undefined> {
+    const { gpu } = this;
+    const { source, writes } = defined(this.kernels[name], name);
+    // An automatic layout would leave out the bindings that a kernel never touches.
+    const layout = gpu.createBindGroupLayout({
+      entries: writes.map((written, binding) => ({
+        binding,
+        visibility: GPUShaderStage.COMPUTE,
+        buffer: { type: written ? "storage" : "read-only-storage" },
+      })),
+    });
+    // A bad module fails its pipeline below. It must not fail the device too, as another variant may serve.
+    gpu.pushErrorScope("validation");
+    const module = gpu.createShaderModule({ label: name, code: source });
+    droppable(gpu.popErrorScope());
+    try {
+      const pipeline = await gpu.createComputePipelineAsync({
+        label: name,
+        layout: gpu.createPipelineLayout({ bindGroupLayouts: [layout] }),
+        compute: { module, entryPoint: name },
+      });
+      this.#compiled.set(name, { pipeline, layout });
+      return undefined;
+    } catch (cause) {
+      const error = (await module.getCompilationInfo()).messages.find(({ type }) => type === "error");
+      const reason = error ? `line ${error.lineNum}: ${error.message}` : messageOf(cause);
+      return `The browser cannot compile the kernel ${name}: ${reason}`;
+    }
   }
 }

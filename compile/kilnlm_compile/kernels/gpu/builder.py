@@ -8,7 +8,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from kilnlm_compile.kernels.builder import Array, Builder, Template
-from kilnlm_compile.kernels.vectors import Combine, Expr, join, lane, pick, splat
+from kilnlm_compile.kernels.vectors import Combine, Expr, join, lane, pick, splat, unsigned
 
 THREADS = 256
 # A reduction takes two stages of this fan-in.
@@ -90,6 +90,30 @@ class GpuBuilder(Builder):
 
     def dot(self, a: Expr, b: Expr) -> Expr:
         return tirx.call_pure_extern("float32", "dot", a, b)
+
+    def abs(self, value: Expr) -> Expr:
+        return tirx.call_pure_extern(value.ty.dtype, "abs", value)
+
+    def pack_bytes(self, value: Expr) -> Expr:
+        """Four floats from -1 to 1, as the signed bytes of one word, from -127 to 127."""
+        # Not marked pure: TVM would substitute the whole history of an integer into each of its uses.
+        return tirx.call_extern("uint32", "pack4x8snorm", value)
+
+    def dot_bytes(self, a: Expr, b: Expr) -> Expr:
+        """The dot product of two words' signed bytes."""
+        return tirx.call_pure_extern("int32", "dot4I8Packed", a, b)
+
+    def quad_swap(self, value: Expr, bit: int) -> Expr:
+        """The value of the thread whose number differs from this one's in `bit`, which is 1 or 2.
+
+        Subgroups of every width are made of quads. WGSL does not promise that a quad is four neighbouring threads,
+        so a driver that deals them out otherwise fails the check at load.
+        """
+        return tirx.call_extern(value.ty.dtype, {1: "quadSwapX", 2: "quadSwapY"}[bit], value)
+
+    def quad_lane(self, value: Expr, index: int) -> Expr:
+        """The value of one of the quad's four threads."""
+        return tirx.call_extern(value.ty.dtype, "quadBroadcast", value, unsigned(index))
 
     def unpack_halves(self, word: Expr) -> Expr:
         return tirx.call_pure_extern("float32x2", "unpack2x16float", word)

@@ -1,5 +1,6 @@
 """The matrix-vector product of decoding, with its input's transform and its epilogue in the same launch."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import add
 
@@ -49,8 +50,11 @@ class MatVec:
 
         def accumulate(group: Expr, live: Expr) -> None:
             """Add one group. A thread past the end reads the last group and adds zero."""
+            starts = [blocks.at(strip * self.tiles + tile, group) for tile in range(self.tiles)]
+            stored = [[k.let(blocks.word(at, quad, word)) for word in range(op.format.row_words)] for at in starts]
+            scales = [k.let(blocks.scale_words(at, quad)) if op.format.scaled else None for at in starts]
             inputs = []
-            for chunk in range(CHUNKS):
+            for chunk in self._chunks(quad):
                 index = k.let(group * CHUNKS + chunk)
                 value = k.let(x[x_at + index] if live is True else select(live, x[x_at + index], 0.0))
                 if op.input.norm_eps is not None:
@@ -58,16 +62,10 @@ class MatVec:
                 if op.input.has_gain:
                     value = k.let(value * k.buffer("gain", "float32x4")[index])
                 inputs.append(value)
-            factors, offset = self._prescale(k, hadamard(k, inputs) if op.input.rotated else inputs)
-            for tile, cell in enumerate(sums):
-                block = blocks.at(strip * self.tiles + tile, group)
-                product = cell.value if offset is None else offset
-                columns = self._columns(k, blocks, block, quad)
-                for column, factor in zip(columns, (lane(f, at) for f in factors for at in range(4)), strict=True):
-                    product = column * factor + product
-                if op.format.scaled:
-                    product = k.let(product) * blocks.scales(blocks.scale_words(block, quad), quad) + cell.value
-                cell.value = product
+            multiply = self._multiplier(k, self._rotate(k, inputs, quad) if op.input.rotated else inputs)
+            for cell, words, scale in zip(sums, stored, scales, strict=True):
+                product = k.let(multiply(words))
+                cell.value += product if scale is None else product * blocks.scales(scale, quad)
 
         stride = self.threads // QUADS
         rounds = op.input.groups // stride
@@ -80,19 +78,39 @@ class MatVec:
 
         self._finish(k, [cell.value for cell in sums], squares.value, strip, token)
 
+    def _chunks(self, quad: Expr) -> Sequence[Expr]:
+        """Those of a group's input that this thread reads."""
+        return range(CHUNKS)
+
+    def _rotate(self, k: GpuBuilder, values: list[Expr], quad: Expr) -> list[Expr]:
+        return hadamard(k, values)
+
+    def _multiplier(self, k: GpuBuilder, values: list[Expr]) -> Callable[[list[Expr]], Expr]:
+        """The function from a quad's words in a block to its products with this input, unscaled."""
+        factors, offset = self._prescale(k, values)
+
+        def multiply(stored: list[Expr]) -> Expr:
+            pairs = zip(self._columns(k, stored), (lane(f, at) for f in factors for at in range(4)), strict=True)
+            return total([*offset, *(column * factor for column, factor in pairs)])
+
+        return multiply
+
+    def _sum_squares(self, k: GpuBuilder, squares: Expr) -> Expr:
+        """Over all the groups that this thread has taken."""
+        return k.across_lanes(add, squares)
+
     def _field(self, chunk: int) -> int:
         """Where in its byte a chunk's code is left. Codes of a single plane are used where they lie."""
         bits = self.op.format.bits
         return chunk // bits * bits if len(self.op.format.planes) == 1 else 0
 
-    def _columns(self, k: GpuBuilder, blocks: Blocks, block: Expr, quad: Expr) -> list[Expr]:
+    def _columns(self, k: GpuBuilder, stored: list[Expr]) -> list[Expr]:
         """One vector of four rows for each of a block's columns.
 
         Integer conversion runs at a fraction of a GPU's float rate. So a code is masked into the mantissa of 1.0
         instead, and `_prescale` takes the offset and the gain back out.
         """
         format, columns = self.op.format, []
-        stored = [k.let(blocks.word(block, quad, index)) for index in range(format.row_words)]
         for chunk in range(CHUNKS):
             words = [stored[at] for at in words_of_chunk(format, chunk)]
             if format == F16:
@@ -105,14 +123,14 @@ class MatVec:
                 columns.append(bitcast("float32", moved & mask | unsigned(ONE)))
         return columns
 
-    def _prescale(self, k: GpuBuilder, inputs: list[Expr]) -> tuple[list[Expr], Expr | None]:
-        """Factors for `_columns`, whose values are `1 + code / gain`, and the sum that cancels their offsets."""
+    def _prescale(self, k: GpuBuilder, inputs: list[Expr]) -> tuple[list[Expr], list[Expr]]:
+        """Factors for `_columns`, whose values are `1 + code / gain`, and any sum that cancels their offsets."""
         if self.op.format == F16:
-            return inputs, None
+            return inputs, []
         gains = [256.0 / 2 ** self._field(chunk) for chunk in range(CHUNKS)]
         factors = [k.let(value * gain) for value, gain in zip(inputs, gains, strict=True)]
         offsets = (value * -(gain + self.op.format.zero) for value, gain in zip(inputs, gains, strict=True))
-        return factors, k.across_lanes(add, total(offsets))
+        return factors, [k.across_lanes(add, total(offsets))]
 
     def _finish(self, k: GpuBuilder, sums: list[Expr], squares: Expr, strip: Expr, token: Expr) -> None:
         """Add up the lanes through shared memory, then run the epilogue on one thread for each quad."""
@@ -123,8 +141,9 @@ class MatVec:
             partial[column_lane * outputs + tile * QUADS + quad] = value
         if normed:
             partial_squares = k.shared("float32", lanes)
+            squares = self._sum_squares(k, squares)
             with k.when(quad == 0):
-                partial_squares[column_lane] = k.across_lanes(add, squares)
+                partial_squares[column_lane] = squares
         k.barrier()
         if lanes > 2 * FAN_IN:
             lanes //= FAN_IN
