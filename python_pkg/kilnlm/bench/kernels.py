@@ -75,7 +75,8 @@ def time_suite(suite: Suite, repeats: int) -> tuple[str, list[Timing]]:
 
 
 def _time_case(device: WebGpuDevice, layout: plan.StateLayout, case: Case, repeats: int, cold: bool) -> Timing:
-    state = step_state(layout, case["rows"], case["depth"])
+    # A stock kernel reads no state, and its `rows` are only the height of its grid.
+    state = step_state(layout, min(case["rows"], layout["max_tokens"]), case["depth"])
 
     def seconds_each(count: int) -> float:
         launches = [launch for copy in islice(cycle(case["copies"]), count) for launch in copy]
