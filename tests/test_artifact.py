@@ -54,8 +54,12 @@ def test_damaged_manifest(folder, change, message):
         Artifact.open(folder)
 
 
-def test_every_key_of_the_manifest_is_required(folder):
+def test_only_the_stop_strings_of_the_manifest_are_optional(folder):
     manifest = Artifact.open(folder).manifest
+    # Artifacts from before there were stop strings still load.
+    del manifest["stop_strings"]
+    (folder / "kilnlm.json").write_text(json.dumps(manifest))
+    Artifact.open(folder)
     for key in manifest:
         (folder / "kilnlm.json").write_text(json.dumps({name: manifest[name] for name in manifest.keys() - {key}}))
         with pytest.raises(KilnError, match=f"damaged: {key} is missing"):
