@@ -71,10 +71,11 @@ class Spec:
 
     def rope_frequencies(self, *, sliding: bool = False, long: bool = False) -> NDArray[np.float64]:
         """Radians a position, for each rotary pair."""
-        exponents = -np.arange(0, self.rotated_dims, 2) / self.rotated_dims
+        exponents: NDArray[np.float64] = -np.arange(0, self.rotated_dims, 2) / self.rotated_dims
         if sliding and self.sliding_rope_theta:
             return self.sliding_rope_theta**exponents
-        return self.rope_theta**exponents / np.array((self.long_rope_factors if long else self.rope_factors) or 1.0)
+        factors = np.array((self.long_rope_factors if long else self.rope_factors) or 1.0, np.float64)
+        return self.rope_theta**exponents / factors
 
     def record(self) -> dict[str, Any]:
         """For the manifest, without the fields that are at their defaults."""

@@ -1,10 +1,6 @@
-"""The table of kernel cases, for each CUDA template. `python cuda_cases.py FILE` writes it as a bundle."""
+"""The table of kernel cases, for each CUDA template."""
 
-import gzip
-import pickle
-import sys
 from functools import cache, partial
-from pathlib import Path
 
 import numpy as np
 from kernel_rig import CONTEXT, Rig
@@ -56,6 +52,7 @@ def attending(template, **shape):
     return Operators
 
 
+@cache
 def table():
     """By name: the case, the operators, their rows, and the number of tokens."""
     products = {
@@ -82,10 +79,10 @@ def table():
     return cases | {name: (case, Forced, 128, 5) for name, case in OTHERS.items()}
 
 
-@cache
-def bundle():
+def bundle(names=None):
     kernels, built, cases = {}, {}, {}
-    for name, (case, operators, rows, tokens) in table().items():
+    for name in names or table():
+        case, operators, rows, tokens = table()[name]
         resources = Resources(kernels=kernels)
         rig = Rig(operators, resources, Bounds(rows, CONTEXT), cuda.CudaOperators.key_run, 2e-4)
         count = int(case(rig, tokens))
@@ -95,16 +92,11 @@ def bundle():
         if "tensor" in name:
             for key, (array, _) in rig.expected.items():
                 rig.expected[key] = array, HALF_TOLERANCE * float(np.abs(array).max())
-        plan = {"buffers": resources.buffers, "stages": {"layers": [{"launches": launches}]}, "kernels": used}
         cases[name] = {
-            "plan": plan,
+            "plan": {"buffers": resources.buffers, "stages": {"layers": [{"launches": launches}]}, "kernels": used},
             "rows": count,
             "state": rig.state,
             "contents": rig.contents,
             "expected": rig.expected,
         }
     return {"target": "cuda", "cases": cases}
-
-
-if __name__ == "__main__":
-    Path(sys.argv[1]).write_bytes(gzip.compress(pickle.dumps(bundle()), 1))

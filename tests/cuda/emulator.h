@@ -13,7 +13,7 @@ VECTORS(unsigned short, ushort)
 typedef unsigned short ushort;
 
 #define __global__
-#define __launch_bounds__(...)
+#define __maxnreg__(count)
 // Blocks run one after another.
 #define __shared__ static
 // GCC allows no `alignas` after `static`.

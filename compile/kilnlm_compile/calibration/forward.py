@@ -34,7 +34,7 @@ def observe(
         return np.stack(list(pool.map(function, *arguments)))
 
     def vector(name: Vector | None) -> Floats | None:
-        return name and origins.vectors[name].view(np.float32)
+        return origins.vectors[name].view(np.float32) if name else None
 
     def norm(pair: Pair, gain: Floats | float) -> Pair:
         apply = partial(rms_norm, gain=gain, eps=spec.norm_eps)

@@ -8,7 +8,7 @@ from kilnlm_compile.decoder import lower_decoder
 from kilnlm_compile.graph import Kernel
 from kilnlm_compile.kernels.builder import Template
 from kilnlm_compile.kernels.cuda.attention import TensorDecodeAttention, TensorPrefillAttention, suits_tensor_cores
-from kilnlm_compile.kernels.cuda.builder import CudaBuilder
+from kilnlm_compile.kernels.cuda.builder import MAX_REGISTERS, CudaBuilder
 from kilnlm_compile.kernels.cuda.fragments import TEAMS
 from kilnlm_compile.kernels.cuda.matmul import Pack, TensorMatMul
 from kilnlm_compile.kernels.cuda.matvec import TensorMatVec
@@ -29,11 +29,11 @@ BLOCKS, MAX_SPLITS = 128, 32
 
 MATVEC_WARPS = 16, 8, 4
 MATMULS = {
-    "8 split": partial(TensorMatMul, tokens=8, warps=8, depth=4, split_columns=True, registers=128),
-    "16 split": partial(TensorMatMul, tokens=16, warps=8, depth=2, split_columns=True, registers=128),
+    "8 split": partial(TensorMatMul, tokens=8, warps=8, depth=4, split_columns=True, narrow_registers=128),
+    "16 split": partial(TensorMatMul, tokens=16, warps=8, depth=2, split_columns=True, narrow_registers=128),
     "64 split": partial(TensorMatMul, tokens=64, warps=4, depth=2, split_columns=True),
-    "32": partial(TensorMatMul, tokens=32, warps=4, depth=4, registers=168),
-    "64": partial(TensorMatMul, tokens=64, warps=4, depth=2, registers=168),
+    "32": partial(TensorMatMul, tokens=32, warps=4, depth=4, narrow_registers=168),
+    "64": partial(TensorMatMul, tokens=64, warps=4, depth=2, narrow_registers=168),
     "128": partial(TensorMatMul, tokens=128, warps=4, depth=1),
 }
 MATMULS_UP_TO = {
@@ -124,5 +124,5 @@ def build_kernel(name: str, kernel: Kernel) -> plan.Kernel:
     template = kernel.template.template
     threads = getattr(template, "threads", SAMPLER_THREADS if isinstance(template, Sample) else THREADS)
     k = CudaBuilder(threads, kernel.first_row)
-    source = cuda_source(k, name, kernel.template, kernel.bindings, getattr(template, "registers", None))
+    source = cuda_source(k, name, kernel.template, kernel.bindings, getattr(template, "registers", MAX_REGISTERS))
     return {"writes": k.writes(), "threads": threads, "source": source}

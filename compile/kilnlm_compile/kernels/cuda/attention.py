@@ -113,7 +113,6 @@ class TensorPrefillAttention:
 
     heads: Heads
     warps: int
-    registers = 255
     name = "block_attention"
 
     @property

@@ -25,6 +25,7 @@ from kilnlm_compile.kernels.vectors import (
 )
 
 WARP = 32
+MAX_REGISTERS = 255
 ALL_LANES = 0xFFFFFFFF
 
 

@@ -9,7 +9,7 @@ from tvm import tirx
 
 from kilnlm_compile.formats import CHUNKS, Format
 from kilnlm_compile.kernels.builder import Cell
-from kilnlm_compile.kernels.cuda.builder import WARP, CudaBuilder
+from kilnlm_compile.kernels.cuda.builder import MAX_REGISTERS, WARP, CudaBuilder
 from kilnlm_compile.kernels.cuda.fragments import (
     BOTH_HALVES,
     STRIP,
@@ -115,7 +115,8 @@ class TensorMatMul:
     warps: int
     depth: int
     split_columns: bool = False
-    registers: int = 255
+    narrow_registers: int = MAX_REGISTERS
+    """The limit for codes of under eight bits. Wider ones need the room for their weights."""
     awaits_inputs = True
 
     @property
@@ -129,6 +130,10 @@ class TensorMatMul:
     @property
     def threads(self) -> int:
         return self.warps * WARP
+
+    @property
+    def registers(self) -> int:
+        return self.narrow_registers if self.op.format.bits < 8 else MAX_REGISTERS
 
     @property
     def _steps(self) -> int:

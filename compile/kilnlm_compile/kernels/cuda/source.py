@@ -7,14 +7,15 @@ import tvm_ffi
 from tvm import tirx
 
 from kilnlm_compile.kernels.builder import Template
-from kilnlm_compile.kernels.cuda.builder import CudaBuilder
+from kilnlm_compile.kernels.cuda.builder import WARP, CudaBuilder
 from kilnlm_compile.kernels.cuda.instructions import definitions
 from kilnlm_compile.kernels.vectors import Expr, join, lane, lanes_of
 
-REGISTER_FILE = 2**16
+# A block's warps are dealt out to the four quarters of a multiprocessor. Each lane of a quarter has this many.
+QUARTER_REGISTERS = 512
 
 
-def cuda_source(k: CudaBuilder, name: str, template: Template, bindings: Sequence[str], registers: int | None) -> str:
+def cuda_source(k: CudaBuilder, name: str, template: Template, bindings: Sequence[str], registers: int) -> str:
     """`registers` limits each thread's, so that more blocks share a multiprocessor."""
     # A restricted pointer would let the compiler move its loads above the wait for earlier launches.
     function = k.function(name, template, bindings).with_attr("tirx.noalias", False)
@@ -24,9 +25,8 @@ def cuda_source(k: CudaBuilder, name: str, template: Template, bindings: Sequenc
     source = tvm.get_global_func("target.build.cuda")(module, target).inspect_source()
     # What comes before the definition is headers that we do not use.
     source = source[source.rindex('extern "C" __global__') :]
-    if registers:
-        blocks = max(REGISTER_FILE // (k.threads * registers), 1)
-        source = source.replace(f"bounds__({k.threads})", f"bounds__({k.threads}, {blocks})", 1)
+    limit = min(registers, QUARTER_REGISTERS // -(-k.threads // (4 * WARP)) // 8 * 8)
+    source = source.replace(f"__launch_bounds__({k.threads})", f"__maxnreg__({limit})", 1)
     source = "\n".join(map(str.strip, source.splitlines()))
     return definitions(source) + source
 

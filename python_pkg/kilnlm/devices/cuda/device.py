@@ -2,9 +2,10 @@
 
 import ctypes
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from cuda.bindings import driver
 from numpy.typing import NDArray
 
 from kilnlm.devices.base import Call, Tensors
-from kilnlm.devices.cuda.card import checked, find_card
+from kilnlm.devices.cuda.card import Card, checked, find_card
 from kilnlm.devices.cuda.cubins import CompileError, cached_cubin
 from kilnlm.devices.startup import start, too_little_memory
 from kilnlm.plan import STATE, Kernel, Launch, Plan, Program, Stage
@@ -28,6 +29,11 @@ class _Staging(NamedTuple):
     address: int
     size: int
     copied: Any
+
+    def free(self) -> None:
+        driver.cuEventSynchronize(self.copied)
+        driver.cuEventDestroy(self.copied)
+        driver.cuMemFreeHost(self.address)
 
 
 class CudaDevice:
@@ -46,6 +52,8 @@ class CudaDevice:
         self._staging: dict[str, list[_Staging]] = {}
         self._owned = ExitStack()
         self._context = checked(driver.cuDevicePrimaryCtxRetain(card.handle))
+        # A model that is dropped without being closed gives its memory back too.
+        self._release = weakref.finalize(self, _release, card, self._context, self._owned, self._staging)
         try:
             with self._current():
                 flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
@@ -104,7 +112,8 @@ class CudaDevice:
     def bind(self, stages: Mapping[Stage, Sequence[Program]]) -> None:
         self._programs = stages
         self._graphs.clear()
-        self._drop_staging()
+        with self._current():
+            _drop(self._staging)
 
     def write(self, buffer: str, offset: int, data: NDArray[np.uint8]) -> None:
         # The driver has taken its copy of pageable memory by the time that this returns.
@@ -120,7 +129,7 @@ class CudaDevice:
         with self._current():
             ring = self._staging.setdefault(buffer, [])
             if len(ring) == STAGING_BUFFERS and ring[0].size < size:
-                self._free(ring.pop(0))
+                ring.pop(0).free()
             if len(ring) < STAGING_BUFFERS:
                 copied = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
                 ring.insert(0, _Staging(int(checked(driver.cuMemAllocHost(size))), size, copied))
@@ -136,21 +145,10 @@ class CudaDevice:
         return wait
 
     def close(self) -> None:
-        # Statuses are ignored: after a fault every call repeats it, and the rest still has to be released.
-        with self._current():
-            driver.cuCtxSynchronize()
-            self._drop_staging()
-            self._owned.close()
-        driver.cuDevicePrimaryCtxRelease(self._card.handle)
+        self._release()
 
-    @contextmanager
-    def _current(self) -> Iterator[None]:
-        """Any thread may call, and may have a context of its own, such as PyTorch's on another GPU."""
-        checked(driver.cuCtxPushCurrent(self._context))
-        try:
-            yield
-        finally:
-            driver.cuCtxPopCurrent()
+    def _current(self) -> AbstractContextManager[None]:
+        return _current(self._context)
 
     def _own(self, result: tuple[Any, ...], release: Callable[[Any], object]) -> Any:
         handle = checked(result)
@@ -196,14 +194,28 @@ class CudaDevice:
         checked(driver.cuGraphUpload(executable, self._stream))
         return executable
 
-    def _drop_staging(self) -> None:
-        with self._current():
-            while self._staging:
-                for staging in self._staging.popitem()[1]:
-                    self._free(staging)
 
-    @staticmethod
-    def _free(staging: _Staging) -> None:
-        driver.cuEventSynchronize(staging.copied)
-        driver.cuEventDestroy(staging.copied)
-        driver.cuMemFreeHost(staging.address)
+@contextmanager
+def _current(context: Any) -> Iterator[None]:
+    """Any thread may call, and may have a context of its own, such as PyTorch's on another GPU."""
+    checked(driver.cuCtxPushCurrent(context))
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+def _release(card: Card, context: Any, owned: ExitStack, rings: dict[str, list[_Staging]]) -> None:
+    # Statuses are ignored: after a fault every call repeats it, and the rest still has to be released.
+    driver.cuCtxPushCurrent(context)
+    driver.cuCtxSynchronize()
+    _drop(rings)
+    owned.close()
+    driver.cuCtxPopCurrent()
+    driver.cuDevicePrimaryCtxRelease(card.handle)
+
+
+def _drop(rings: dict[str, list[_Staging]]) -> None:
+    while rings:
+        for staging in rings.popitem()[1]:
+            staging.free()
