@@ -10,6 +10,8 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from sentencepiece import SentencePieceProcessor
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
@@ -31,7 +33,7 @@ from kilnlm_compile.readers.files import Files
 from kilnlm_compile.readers.gguf_file import read_header
 from kilnlm_compile.readers.gguf_tokenizer import gguf_tokenizer
 from kilnlm_compile.source import locate
-from text_cases import published, random_texts
+from text_cases import LIKE_GEMMA, published, random_texts, train_pieces
 
 UP = "blk.1.ffn_up.weight"
 YARN = {"factor": 4.0, "original_max_position_embeddings": 128, "beta_fast": 8.0, "attention_factor": 1.5}
@@ -249,6 +251,23 @@ def test_published_vocabulary(name, folder):
     text = "<s><|user|>\nHow hot?<|end|>\n<|assistant|> Cone six</s>"
     assert ours.encode(text, add_special_tokens=False).ids == theirs.encode(text, add_special_tokens=False).ids
     assert ours.get_vocab_size() == theirs.get_vocab_size()
+
+
+def test_pieces_like_gemmas_match_sentencepiece(tmp_path):
+    train_pieces(tmp_path, **LIKE_GEMMA)
+    pieces = ModelProto.FromString((tmp_path / "tokenizer.model").read_bytes()).pieces
+    values = {
+        "model": "llama",
+        "add_space_prefix": False,
+        "tokens": [each.piece.replace("▁", " ") if each.type == each.USER_DEFINED else each.piece for each in pieces],
+        "scores": [each.score for each in pieces],
+        "token_type": [each.type for each in pieces],
+    }
+    metadata = Config(tmp_path, {f"tokenizer.ggml.{key}": value for key, value in values.items()})
+    ours = Tokenizer.from_buffer(gguf_tokenizer(metadata, "", Config(tmp_path, {})).files["tokenizer.json"])
+    theirs = SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model"), add_bos=True)
+    for text in random_texts(200):
+        assert ours.encode(text).ids == theirs.encode(text)
 
 
 @pytest.fixture

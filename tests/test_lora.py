@@ -1,7 +1,9 @@
 """A merged adapter gives the logits that PEFT gives with the adapter beside the model."""
 
+import re
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -14,6 +16,7 @@ from kilnlm import KilnError
 from kilnlm_compile.source import locate
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:The following alpha_pattern")
+TIED = {"tie_word_embeddings": True}
 TOKENS = torch.arange(3, 23)[None]
 UP = "base_model.model.model.layers.0.self_attn.q_proj.lora_B.weight"
 
@@ -42,28 +45,41 @@ def adapter(saved_adapter, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("tied", "settings"),
+    ("base_config", "settings"),
     [
-        (False, {"safe": False}),
-        (False, {"target_modules": "all-linear", "use_rslora": True}),
-        (False, {"target_modules": ["k_proj", "down_proj"], "use_dora": True, "layers_to_transform": [1]}),
-        (False, {"rank_pattern": {"layers.1.self_attn.q_proj": 2}, "alpha_pattern": {"v_.*": 3, "proj": 99}}),
-        (False, {"modules_to_save": ["input_layernorm", "embed_tokens"]}),
-        (False, {"target_modules": ["embed_tokens", "lm_head"]}),
-        (True, {"target_modules": ["embed_tokens"]}),
-        (True, {"target_modules": ["lm_head"]}),
-        (True, {"modules_to_save": ["lm_head"]}),
+        ({}, {"safe": False}),
+        ({}, {"target_modules": "all-linear", "use_rslora": True}),
+        ({}, {"target_modules": ["k_proj", "down_proj"], "use_dora": True, "layers_to_transform": [1]}),
+        ({}, {"rank_pattern": {"layers.1.self_attn.q_proj": 2}, "alpha_pattern": {"v_.*": 3, "proj": 99}}),
+        ({}, {"modules_to_save": ["input_layernorm", "embed_tokens"]}),
+        ({}, {"target_modules": ["embed_tokens", "lm_head"]}),
+        (TIED, {"target_modules": ["embed_tokens"]}),
+        (TIED, {"target_modules": ["lm_head"]}),
+        (TIED, {"modules_to_save": ["lm_head"]}),
+        ({"model_type": "qwen2"}, {"bias": "all"}),
     ],
     ids=str,
 )
-def test_logits_are_those_of_peft(tiny_checkpoint, tmp_path, tied, settings):
-    base = make_checkpoint(tmp_path / "tied", tie_word_embeddings=True) if tied else tiny_checkpoint
+def test_logits_are_those_of_peft(tiny_checkpoint, tmp_path, base_config, settings):
+    base = make_checkpoint(tmp_path / "base", **base_config) if base_config else tiny_checkpoint
     expected = train(base, tmp_path / "adapter", **settings)
     merged = AutoModelForCausalLM.from_config(
         AutoConfig.for_model(**locate(str(base), str(tmp_path / "adapter")).config.values)
     )
     merged.load_state_dict({name: torch.tensor(v) for name, v in tensors_of(base, tmp_path / "adapter").items()})
     torch.testing.assert_close(merged(TOKENS).logits, expected, atol=1e-3, rtol=0)
+
+
+def test_a_text_model_beside_a_vision_model(tiny_checkpoint, checkpoint_copy, adapter):
+    """transformers saves its weights under one layout of names, and PEFT the adapter under another."""
+    expected = tensors_of(tiny_checkpoint, adapter)
+    for path, old, new, vision in [
+        (checkpoint_copy / "model.safetensors", "^", "language_model.", "vision_tower.weight"),
+        (adapter / "adapter_model.safetensors", "layers", "language_model.layers", "model.vision_tower.lora_A.weight"),
+    ]:
+        tensors = {re.sub(old, new, name): values for name, values in load_file(path).items()}
+        save_file(tensors | {vision: torch.ones(2, 2)}, path)
+    np.testing.assert_equal(tensors_of(checkpoint_copy, adapter), expected)
 
 
 def test_on_a_quantized_base_only_the_changed_matrices_are_rounded_again(tiny_checkpoint, adapter, tmp_path):

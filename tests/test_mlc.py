@@ -81,6 +81,11 @@ LLAMA_2 = {
         (MLC_CHATML, chat("A", "B", "C", system="S"), compile_template(CHATML, {})(chat("A", "B", "C", system="S"))),
         (MLC_CHATML, chat("A"), compile_template(CHATML, {})(chat("A", system="Be brief."))),
         (
+            MLC_CHATML | {"strip_reasoning_in_history": True},
+            chat("A", "<think>Hm</think>\n\nB", "C", "<think>So</think>D", system="S"),
+            compile_template(CHATML, {})(chat("A", "B", "C", "<think>So</think>D", system="S")),
+        ),
+        (
             LLAMA_2,
             chat("A", "B", "C", system="S"),
             '<|endoftext|>[INST] <<SYS>>\nS\n<</SYS>>\n\n"A" [/INST] B</s>[INST] "C" [/INST] ',

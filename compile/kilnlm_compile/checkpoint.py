@@ -55,7 +55,8 @@ class StoredTensor:
 
         def load(start: int, stop: int) -> NDArray[Any]:
             wanted = rows[start:stop]
-            return np.take(self.load(wanted.min(), wanted.max() + 1), wanted - wanted.min(), axis=0)
+            first = int(wanted.min())
+            return self.load(first, wanted.max() + 1)[wanted - first]
 
         coded = self.coded and Codes(self.coded.format, self.coded.codes.select(rows), self.coded.scales.select(rows))
         return replace(self, shape=(len(rows), *self.shape[1:]), load=load, coded=coded)

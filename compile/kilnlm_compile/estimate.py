@@ -1,6 +1,5 @@
 """What a checkpoint would take on disk and in memory, worked out without its weights."""
 
-from dataclasses import replace
 from typing import Any
 
 from kilnlm.errors import KilnError
@@ -10,8 +9,9 @@ from kilnlm_compile.families import read_spec
 from kilnlm_compile.formats import FORMATS, Format
 from kilnlm_compile.pipeline import choose_format, context_length
 from kilnlm_compile.readers.base import Source
+from kilnlm_compile.repack import as_stored, with_matrices
 from kilnlm_compile.source import locate
-from kilnlm_compile.weights import LayerWeights, Matrix, Weights, describe_weights
+from kilnlm_compile.weights import Matrix, Weights, describe_weights
 
 
 def estimate(model: str, quant: str | None = None, context: int | None = None) -> dict[str, Any]:
@@ -47,13 +47,11 @@ def estimate(model: str, quant: str | None = None, context: int | None = None) -
 
 
 def _as_stored(weights: Weights, format: Format, source: Source) -> Weights:
-    def kept(matrix: Matrix, stored: Format | None = format) -> Matrix:
-        return replace(matrix, format=stored, rotated=False, repacked=True) if stored and stored.scaled else matrix
+    def kept(matrix: Matrix) -> Matrix:
+        stored = source.stored_head_format() if matrix == weights.head else format
+        return as_stored(matrix, stored) if stored and stored.scaled else matrix
 
-    head = kept(weights.head, source.stored_head_format())
-    embedding = head if weights.embedding == weights.head else kept(weights.embedding)
-    layers = [LayerWeights(*map(kept, layer)) for layer in weights.layers]
-    return replace(weights, embedding=embedding, layers=layers, head=head)
+    return with_matrices(weights, kept)
 
 
 def _memory(plan: Plan) -> dict[str, Any]:

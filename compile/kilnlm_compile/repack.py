@@ -1,5 +1,6 @@
 """Moves matrices that are already quantized into the artifact with their codes and scales as they are."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -10,20 +11,27 @@ from kilnlm_compile.weights import LayerWeights, Matrix, Weights
 
 
 def keep_codes(weights: Weights, origins: Origins) -> tuple[Weights, Origins]:
-    """Each matrix whose parts all have codes takes the widest of their formats. Rotating it would round it again."""
+    """Each matrix whose parts all have codes takes the widest of their formats."""
 
     def kept(matrix: Matrix) -> Matrix:
         parts = origins.matrices[matrix].parts
         formats = [part.coded.format for part in parts if part.coded]
         if len(formats) < len(parts):
             return matrix
-        return replace(matrix, format=max(formats, key=lambda format: format.bits), rotated=False, repacked=True)
+        return as_stored(matrix, max(formats, key=lambda format: format.bits))
 
-    layers = [LayerWeights(*map(kept, layer)) for layer in weights.layers]
-    return (
-        replace(weights, embedding=kept(weights.embedding), layers=layers, head=kept(weights.head)),
-        replace(origins, matrices={kept(matrix): stack for matrix, stack in origins.matrices.items()}),
-    )
+    stacks = {kept(matrix): stack for matrix, stack in origins.matrices.items()}
+    return with_matrices(weights, kept), replace(origins, matrices=stacks)
+
+
+def as_stored(matrix: Matrix, format: Format) -> Matrix:
+    """Rotating it would mean rounding it again."""
+    return replace(matrix, format=format, rotated=False, repacked=True)
+
+
+def with_matrices(weights: Weights, change: Callable[[Matrix], Matrix]) -> Weights:
+    layers = [LayerWeights(*map(change, layer)) for layer in weights.layers]
+    return replace(weights, embedding=change(weights.embedding), layers=layers, head=change(weights.head))
 
 
 def stored_rows(stack: Stack, rows: range, format: Format) -> Quantized:

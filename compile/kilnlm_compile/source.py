@@ -25,10 +25,13 @@ def _gguf_file(model: str) -> Source | None:
         return gguf.GgufSource(Files.find(str(path.parent)), path.name)
     if path.exists() or not model.lower().endswith(gguf.SUFFIX):
         return None
-    owner, *rest = model.split("/", 2)
-    if len(rest) < 2 or not owner or path.parent.exists():
+    if path.is_absolute() or path.parent.exists():
         raise KilnError(f"There is no file {model}. Name one on the hub as owner/name/FILE.gguf.")
-    return gguf.GgufSource(Files.find(f"{owner}/{rest[0]}"), rest[1])
+    match model.split("/", 2):
+        case [owner, repository, file]:
+            return gguf.GgufSource(Files.find(f"{owner}/{repository}"), file)
+    # A repository's own name may end that way too.
+    return None
 
 
 def _folder(files: Files) -> Source:

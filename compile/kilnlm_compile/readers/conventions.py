@@ -10,7 +10,8 @@ QKV, GATE_UP = "self_attn.qkv_proj", "mlp.gate_up_proj"
 
 def restore(tensors: dict[str, StoredTensor], config: Config) -> dict[str, StoredTensor]:
     """Splits the matrices that only Phi-3 keeps fused, and takes the added one off Gemma's norms."""
-    family, restored = config.get("model_type", str), {}
+    family = config.get("model_type", str)
+    restored: dict[str, StoredTensor] = {}
     for name, tensor in tensors.items():
         fused = next((module for module in (QKV, GATE_UP) if f".{module}." in name), None)
         if family.startswith("gemma") and name.endswith("norm.weight"):

@@ -4,6 +4,7 @@ import glob
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from logging import ERROR
 from pathlib import Path
 
 from huggingface_hub import constants, errors, get_cached_repo_tree, hf_hub_url, logging, snapshot_download
@@ -113,7 +114,7 @@ def _sizes(folder: Path, paths: Iterable[Path]) -> dict[str, int]:
 def _no_warnings() -> Iterator[None]:
     """The hub's client warns of a download that names no file."""
     level = logging.get_verbosity()
-    logging.set_verbosity(logging.ERROR)
+    logging.set_verbosity(ERROR)
     try:
         yield
     finally:

@@ -22,6 +22,8 @@ SCALE_BYTES = 2
 # The largest vocabularies of the supported families take about half of this.
 HEADER_BYTES = 2**24
 MAGIC = b"GGUF"
+# A damaged array length would otherwise turn all of the weights into metadata. Large vocabularies take about a million.
+MAX_HEADER_FIELDS = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ def read_header(files: Files, name: str) -> Header:
                 header = _parse(stand_in, name)
                 if header.size <= HEADER_BYTES:
                     return header
-    return _parse(*files.fetch(name), name)
+    return _parse(files.fetch(name)[0], name)
 
 
 def read_vector(files: Files, entry: Entry) -> list[float]:
@@ -112,12 +114,17 @@ def stored_tensor(path: Path, entry: Entry) -> StoredTensor:
 
 
 class _Reader(GGUFReader):
+    _reads = 0
+
     def _get(
         self, offset: int, dtype: DTypeLike, count: int = 1, override_order: Literal["I", "S", "<"] | None = None
     ) -> NDArray[Any]:
         """The original is far slower on a vocabulary's many strings, and reads on past the end of a cut file."""
+        self._reads += 1
+        if self._reads > MAX_HEADER_FIELDS:
+            raise ValueError(f"its header has over {MAX_HEADER_FIELDS:,} fields")
         if self.byte_order == "S":
-            raise ValueError("it is big-endian")
+            raise KilnError(f"{self.data.filename} is big-endian, which kilnlm does not read.")
         return np.frombuffer(self.data, dtype, int(count), int(offset))
 
 
@@ -130,6 +137,9 @@ def _parse(path: Path, name: str) -> Header:
             Entry(name, each.name, each.tensor_type, tuple(each.shape[::-1].tolist()), each.data_offset, each.n_bytes)
             for each in reader.tensors
         ]
+        for entry in entries:
+            if not entry.shape or not entry.size:
+                raise ValueError(f"tensor {entry.name} has shape {list(entry.shape)}")
         return Header({key: _value(field) for key, field in reader.fields.items()}, entries, reader.data_offset)
 
 

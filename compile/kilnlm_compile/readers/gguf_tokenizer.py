@@ -8,7 +8,7 @@ from kilnlm.errors import KilnError
 from kilnlm_compile import progress
 from kilnlm_compile.config import Config
 from kilnlm_compile.generation import FAMILY_STOPS
-from kilnlm_compile.pieces import Kind, tokenizer_from_pieces
+from kilnlm_compile.pieces import SPACE, Kind, tokenizer_from_pieces
 from kilnlm_compile.readers.gguf_config import section
 from kilnlm_compile.tokenizer import TokenizerExport, export_loaded
 from kilnlm_compile.vocabulary import O200K_WORDS, QWEN_WORDS
@@ -55,6 +55,7 @@ def gguf_tokenizer(metadata: Config, name: str, config: Config) -> TokenizerExpo
     try:
         if model == "llama":
             scores, prefix = own.get("scores", list[float])[: len(tokens)], own.get("add_space_prefix", bool, True)
+            tokens = tokens if prefix else _with_marked_spaces(tokens)
             tokenizer = tokenizer_from_pieces(tokens, scores, kinds, add_prefix_space=prefix, chat_template=template)
             adds_bos = True
         else:
@@ -94,6 +95,12 @@ def _tokens(own: Config) -> tuple[list[str], list[int]]:
         count -= 1
     stops = {index for index, token in enumerate(tokens) if token in STOP_TOKENS}
     return tokens[:count], [Kind.CONTROL if index in stops else kind for index, kind in enumerate(kinds[:count])]
+
+
+def _with_marked_spaces(tokens: list[str]) -> list[str]:
+    """The converter writes Gemma's runs of spaces plainly, and SentencePiece matches them once they are marked."""
+    taken = set(tokens)
+    return [token if (marked := token.replace(" ", SPACE)) in taken else marked for token in tokens]
 
 
 def _splitter(own: Config) -> Splitter:

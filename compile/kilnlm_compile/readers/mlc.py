@@ -40,7 +40,7 @@ class MlcSource(Source):
     @cached_property
     def config(self) -> Config:
         chat = self._chat
-        self.stored_format()
+        self.stored_format()  # Refuses a quantization that kilnlm does not read.
         family = chat.get("model_type", str)
         chat.only("model_type", *MODEL_TYPES)
         outer = chat.section("model_config")
@@ -48,7 +48,11 @@ class MlcSource(Source):
         text = outer.section("text_config")
         model = Config(chat.path, text.section("kwargs").values | text.values | outer.values, outer.prefix)
         values: dict[str, Any] = {key: value for key, value in model.values.items() if key not in OWN_KEYS}
-        values |= {"model_type": family, "rope_scaling": values.get("rope_scaling") or None}
+        values["model_type"] = family
+        # MLC writes a zero for these where the model has none.
+        for key in "rope_scaling", "original_max_position_embeddings":
+            if not values.get(key):
+                values.pop(key, None)
         if theta := model.number("position_embedding_base", 0, high=1e12):
             values["rope_theta"] = theta
         if (context := model.get("context_window_size", int, -1)) > 0:

@@ -44,7 +44,7 @@ def read_cache(files: Files) -> dict[str, StoredTensor]:
     index = files.first(*INDEX_FILES)
     if index is None:
         raise KilnError(f"{files} has no {' or '.join(INDEX_FILES)}, so its weights were not converted.")
-    shards: list[_Shard] = read_json(*files.fetch(index), _Index)["records"]
+    shards: list[_Shard] = read_json(files.fetch(index)[0], _Index)["records"]
     files.fetch_listed((shard["dataPath"] for shard in shards), index)
     tensors = by_name(_stored(files.folder / shard["dataPath"], each) for shard in shards for each in shard["records"])
     for module in [name.removesuffix(CODES) for name in tensors if name.endswith(CODES)]:

@@ -9,11 +9,17 @@ BODY = """\
 {%- set own = messages and messages[0].role == "system" -%}
 {%- set system = system_template.replace("{system_message}", messages[0].content if own else system_message) -%}
 {{- prefix + system -}}
-{%- for message in (messages[1:] if own else messages) -%}
+{%- set turns = messages[1:] if own else messages -%}
+{%- for message in turns -%}
   {%- if message.role not in roles -%}{{ raise_exception("This model has no role " + message.role) }}{%- endif -%}
   {%- if not (loop.first and system and not role_after_system) -%}{{ roles[message.role] + content_sep }}{%- endif -%}
+  {%- set text = message.content -%}
+  {%- if strip_reasoning and message.role == "assistant" and "</think>" in text
+      and turns[loop.index:] | selectattr("role", "equalto", "user") | list | length -%}
+    {%- set text = text.split("</think>")[-1].lstrip("\\n") -%}
+  {%- endif -%}
   {%- set slot = "{" + message.role + "_message}" -%}
-  {{- (role_templates[message.role] if message.role in role_templates else slot).replace(slot, message.content) -}}
+  {{- (role_templates[message.role] if message.role in role_templates else slot).replace(slot, text) -}}
   {{- assistant_sep if message.role == "assistant" else user_sep -}}
 {%- endfor -%}
 {%- if add_generation_prompt -%}{{ roles.assistant + empty_sep }}{%- endif -%}
@@ -27,7 +33,6 @@ def jinja_template(conversation: Config, token_texts: dict[int, str]) -> str:
     separators = conversation.get("seps", list[str])
     if len(separators) not in (1, 2):
         raise conversation.error("seps", "should hold one separator or two")
-    conversation.only("strip_reasoning_in_history", False)
     prefix = conversation.get("system_prefix_token_ids", list[int], [])
     if not all(token_id in token_texts for token_id in prefix):
         raise conversation.error("system_prefix_token_ids", f"is {prefix}, and they are not all control tokens")
@@ -37,6 +42,7 @@ def jinja_template(conversation: Config, token_texts: dict[int, str]) -> str:
         "system_template": conversation.get("system_template", str, "{system_message}").replace(FUNCTIONS, ""),
         "system_message": conversation.get("system_message", str, ""),
         "role_after_system": conversation.get("add_role_after_system_message", bool, True),
+        "strip_reasoning": conversation.get("strip_reasoning_in_history", bool, False),
         "roles": conversation.get("roles", dict[str, str]),
         "role_templates": {role: text.replace(FUNCTIONS, "") for role, text in templates.items()},
         "content_sep": conversation.get("role_content_sep", str, ""),
