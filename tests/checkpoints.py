@@ -20,6 +20,7 @@ TINY_CONFIG = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+REAL_CONFIGS = sorted((Path(__file__).parents[2] / "shared/models/configs").glob("*/config.json"))
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 CHATML = (
     "{% for message in messages %}"

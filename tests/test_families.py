@@ -9,12 +9,11 @@ import pytest
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from checkpoints import TINY_CONFIG
+from checkpoints import REAL_CONFIGS, TINY_CONFIG
 from kilnlm import KilnError
 from kilnlm_compile.config import Config
 from kilnlm_compile.families import read_spec
 
-REAL = sorted((Path(__file__).parents[2] / "shared/models/configs").glob("*/config.json"))
 SPARSE = {"vocab_size": 500, "hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 7}
 SPARSE |= {"num_attention_heads": 8}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
@@ -92,7 +91,7 @@ def test_a_sparse_config_reads_as_in_transformers(values):
     check_against_transformers(SPARSE | values)
 
 
-@pytest.mark.parametrize("path", REAL, ids=lambda path: path.parent.name)
+@pytest.mark.parametrize("path", REAL_CONFIGS, ids=lambda path: path.parent.name)
 def test_a_real_config_reads_as_in_transformers(path):
     values = json.loads(path.read_text())
     if "model_type" in values:

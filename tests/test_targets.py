@@ -8,16 +8,23 @@ import re
 import pytest
 
 import kilnlm
+from checkpoints import REAL_CONFIGS
 from kilnlm import KilnError
 from kilnlm.devices import cpu, webgpu
 from kilnlm.tuning.variants import with_variants
+from kilnlm_compile.config import Config
+from kilnlm_compile.families import read_spec
 from kilnlm_compile.formats import FORMATS
 from kilnlm_compile.pipeline import compile_model
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.targets import build_target
+from kilnlm_compile.targets.webgpu import lower
 from kilnlm_compile.weights import describe_weights
 
 LLAMA_8B = Spec("llama", 128256, 4096, 14336, 32, 32, 8, 128, 1e-5, 5e5, 131072, False)
+# The widest heads, and the most bindings.
+EXTREMES = "gemma-3-1b-it", "Qwen2-0.5B-Instruct"
+thorough = pytest.mark.thorough
 
 
 @functools.cache
@@ -26,17 +33,49 @@ def webgpu_plan(spec, quant="q4", context=4096):
     return json.loads(files["webgpu/plan.json"])
 
 
-@pytest.mark.parametrize("quant", FORMATS)
-def test_a_large_model_fits_the_default_limits(quant):
-    plan = webgpu_plan(LLAMA_8B, quant)
+def assert_fits_the_default_limits(plan):
     assert max(buffer["bytes"] for buffer in plan["buffers"].values()) <= 128 * 2**20
-    assert sum(name.startswith("head.") for name in plan["buffers"]) > 1
+    plan = with_variants(plan, {})
     for launch in (each for stage in plan["stages"].values() for program in stage for each in program["launches"]):
         assert len(set(launch["buffers"])) == len(launch["buffers"]) <= 8
         assert launch["groups"] <= 65535
-    assert not any(
-        re.search("enable |Packed", kernel["source"]) for kernel in with_variants(plan, {})["kernels"].values()
-    )
+    for source in (kernel["source"] for kernel in plan["kernels"].values()):
+        assert not re.search("enable |Packed", source)
+        assert int(re.search(r"workgroup_size\((\d+),", source)[1]) <= 256
+        arrays = re.findall(r"var<workgroup> .*array<(?:vec(\d))?\w+, ?(\d+)>", source)
+        assert len(arrays) == source.count("var<workgroup>")
+        assert sum(4 * int(lanes or 1) * int(length) for lanes, length in arrays) <= 16 * 2**10
+
+
+@pytest.mark.parametrize("quant", [pytest.param(each, marks=() if each == "f16" else thorough) for each in FORMATS])
+def test_a_large_model_fits_the_default_limits(quant):
+    plan = webgpu_plan(dataclasses.replace(LLAMA_8B, layers=2), quant)
+    assert_fits_the_default_limits(plan)
+    assert sum(name.startswith("head.") for name in plan["buffers"]) > 1
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(path, id=path.parent.name, marks=() if path.parent.name in EXTREMES else thorough)
+        for path in REAL_CONFIGS
+        if "model_type" in json.loads(path.read_text())
+    ],
+)
+def test_a_real_config_fits_the_default_limits(path):
+    spec = read_spec(Config.read(path))
+    assert_fits_the_default_limits(webgpu_plan(spec, context=min(spec.max_positions, 4096)))
+
+
+def test_a_sliding_layers_cache_is_flat_past_its_window():
+    spec = dataclasses.replace(LLAMA_8B, layers=2, window=4096, sliding_layers=(0,))
+
+    def caches(spec, context):
+        buffers = lower(spec, describe_weights(spec, FORMATS["q4"]), context)[0]["buffers"]
+        return [buffers[f"cache.{layer}"]["bytes"] // 4096 for layer in (0, 1)]
+
+    assert [caches(spec, context) for context in (2048, 32768)] == [[2048, 2048], [4096 + 256, 32768]]
+    assert caches(dataclasses.replace(spec, sliding_layers=(0, 1)), 131072) == [4096 + 256] * 2
 
 
 def test_a_large_model_decodes_in_five_launches_a_layer():

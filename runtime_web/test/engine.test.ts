@@ -6,7 +6,7 @@ import { Engine } from "../src/engine.ts";
 import type { Plan, Program } from "../src/plan.ts";
 
 const GREEDY = { temperature: 0, top_k: 0, top_p: 1, seed: 0 };
-const state = { max_tokens: 4, max_outputs: 1, page_size: 16, pages: 4, tokens_at: 2, outputs_at: 14, pages_at: 20 };
+const state = { max_tokens: 4, max_outputs: 1, page_size: 16, pages: 4, tokens_at: 3, outputs_at: 15, pages_at: 21 };
 const stage = (kernel: string): Program[] => [
   { max_rows: 4, max_context: 64, launches: [{ kernel, buffers: [], groups: 1, rows_per_group: 1 }] },
 ];
@@ -115,4 +115,35 @@ test("an aborted prefill stops within two batches, and keeps them cached", async
   assert.deepEqual(device.batches, [4, 4]);
   assert.deepEqual(await collect(engine.generate(prompt, GREEDY, 1)), continuation(prompt, 0, 1));
   assert.deepEqual(device.batches, [4, 4, 4, 4, 4, 1]);
+});
+
+/** The sizes of the steps that each prompt takes, after those before it. */
+async function stepsOf(limits: object, prompts: [length: number, count: number][]): Promise<number[][]> {
+  const device = new HashDevice();
+  const engine = new Engine({ ...PLAN, state: { ...state, ...limits } }, device, 1009);
+  const steps = [];
+  for (const [length, count] of prompts) {
+    const prompt = Array.from({ length }, (_, index) => index);
+    device.batches = [];
+    assert.deepEqual(await collect(engine.generate(prompt, GREEDY, count)), continuation(prompt, 0, count));
+    steps.push(device.batches);
+  }
+  return steps;
+}
+
+test("a prompt that goes back past what a ring still holds starts again", async () => {
+  const lengths = [24, 21, 20, 5].map((length): [number, number] => [length, 1]);
+  const [, near, far, again] = await stepsOf({ window: 12, window_pages: 1 }, lengths);
+  assert.deepEqual([near, far, again], [[1], [4, 4, 4, 4, 4], [4, 1]]);
+});
+
+test("a sequence is computed again when it crosses the rotary switch, either way", async () => {
+  const steps = await stepsOf({ rope_switch: 6 }, [
+    [5, 4],
+    [5, 1],
+  ]);
+  assert.deepEqual(steps, [
+    [4, 1, 1, 4, 3, 1],
+    [4, 1],
+  ]);
 });
