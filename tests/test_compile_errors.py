@@ -20,7 +20,7 @@ UP = "model.layers.1.mlp.up_proj.weight"
 @pytest.fixture
 def refused(tiny_checkpoint, tmp_path):
     output = tmp_path / "parent" / "out"
-    compile_model(tiny_checkpoint, output, targets=())
+    compile_model(tiny_checkpoint, output, targets=(), calibrate=False)
     before = folder_contents(output.parent)
 
     def check(model, message, **options):
