@@ -10,6 +10,7 @@ import pytest
 import kilnlm
 from checkpoints import REAL_CONFIGS
 from kilnlm import KilnError
+from kilnlm.cli.compiler import artifact_for
 from kilnlm.devices import cpu, webgpu
 from kilnlm.tuning.variants import with_variants
 from kilnlm_compile.config import Config
@@ -148,3 +149,20 @@ def test_threads_keep_to_a_containers_quota(tmp_path, monkeypatch, quota, thread
     monkeypatch.setattr(cpu, "CPU_QUOTA", tmp_path / "cpu.max")
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
     assert cpu.default_threads() == threads
+
+
+@pytest.mark.parametrize(
+    ("device", "gpu", "added"),
+    [("auto", False, []), ("auto", True, ["cuda"]), ("cpu", True, []), ("metal", False, ["metal"])],
+)
+def test_a_checkpoint_is_cached_with_the_target_that_its_device_needs(
+    tiny_checkpoint, monkeypatch, tmp_path, device, gpu, added
+):
+    def compile_model(model, folder, quant, targets):
+        raise KilnError(" ".join(targets))
+
+    monkeypatch.setenv("KILNLM_CACHE", str(tmp_path))
+    monkeypatch.setattr("kilnlm_compile.cache.may_have_gpu", lambda: gpu)
+    monkeypatch.setattr("kilnlm_compile.cache.compile_model", compile_model)
+    with pytest.raises(KilnError, match=f"^{' '.join(['cpu', *added, 'webgpu'])}$"):
+        artifact_for(str(tiny_checkpoint), device=device)

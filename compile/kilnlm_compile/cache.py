@@ -4,27 +4,35 @@ import hashlib
 import platform
 import shutil
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import kilnlm
 from kilnlm.artifact import Artifact
+from kilnlm.devices import may_have_gpu
 from kilnlm.errors import KilnError
 from kilnlm.user_cache import cache_folder
 from kilnlm_compile import progress
 from kilnlm_compile.pipeline import compile_model
 from kilnlm_compile.readers.base import Source
 from kilnlm_compile.source import locate
+from kilnlm_compile.targets import DEFAULT_TARGETS, TARGETS
 from kilnlm_compile.templates import templates_folder
 
 TOOLCHAIN = ("apache-tvm", "gguf", "numpy", "tokenizers", "ziglang")
 
 
-def compile_cached(model: str, quant: str | None) -> Path:
+def compile_cached(model: str, quant: str | None, device: str = "auto") -> Path:
     """The model's artifact in this format, compiled unless this compiler has seen these very files."""
-    source = locate(model)
+    source, targets = locate(model), _targets(device)
     # Machines of different kinds may share a home folder.
     slot = cache_folder() / _digest(
-        source.files.hub_id or source.files.folder.resolve(), source.name, quant, platform.system(), platform.machine()
+        source.files.hub_id or source.files.folder.resolve(),
+        source.name,
+        quant,
+        targets,
+        platform.system(),
+        platform.machine(),
     )
     folder = slot / _digest(_compiler_state(), _checkpoint_state(source)) / source.name
     try:
@@ -32,10 +40,17 @@ def compile_cached(model: str, quant: str | None) -> Path:
     except KilnError:
         progress.say(f"Compiling {model} into {folder}")
         shutil.rmtree(folder, ignore_errors=True)
-        compile_model(model, folder, quant=quant)
+        compile_model(model, folder, quant=quant, targets=targets)
         for outdated in set(slot.iterdir()) - {folder.parent}:
             shutil.rmtree(outdated, ignore_errors=True)
     return folder
+
+
+def _targets(device: str) -> list[str]:
+    """The usual ones, and that of the device asked for. Whoever installed the `cuda` extra wants that too."""
+    if device == "auto" and may_have_gpu() and find_spec("cuda"):
+        device = "cuda"
+    return sorted({*DEFAULT_TARGETS, device}.intersection(TARGETS))
 
 
 def _checkpoint_state(source: Source) -> object:

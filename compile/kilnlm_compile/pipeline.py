@@ -22,7 +22,7 @@ from kilnlm_compile.readers.base import Source
 from kilnlm_compile.repack import keep_codes
 from kilnlm_compile.source import locate
 from kilnlm_compile.spec import Spec
-from kilnlm_compile.targets import build_target, check_targets
+from kilnlm_compile.targets import DEFAULT_TARGETS, build_target, check_targets
 from kilnlm_compile.weights import Weights, describe_weights
 from kilnlm_compile.writer import ArtifactWriter
 
@@ -38,7 +38,7 @@ def compile_model(
     model: str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
-    targets: Sequence[str] = ("webgpu", "cpu"),
+    targets: Sequence[str] = DEFAULT_TARGETS,
     quant: str | None = None,
     context: int | None = None,
     platforms: Sequence[str] | None = None,

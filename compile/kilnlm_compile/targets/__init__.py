@@ -9,6 +9,7 @@ from kilnlm_compile.targets.linker import choose_platforms
 from kilnlm_compile.weights import Weights
 
 TARGETS = ("webgpu", "cpu", "cuda", "vulkan", "metal")
+DEFAULT_TARGETS = ("webgpu", "cpu")
 
 
 def check_targets(names: Sequence[str], platforms: Sequence[str] | None) -> None:

@@ -35,7 +35,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def load_model(arguments: argparse.Namespace) -> "Model":
     from kilnlm import load
 
-    return load(artifact_for(arguments.model), arguments.device, arguments.threads, arguments.portable)
+    folder = artifact_for(arguments.model, device=arguments.device)
+    return load(folder, arguments.device, arguments.threads, arguments.portable)
 
 
 def add_generation_arguments(parser: argparse.ArgumentParser) -> None:

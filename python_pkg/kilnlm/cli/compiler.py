@@ -35,10 +35,10 @@ def is_artifact(model: str) -> bool:
     return False
 
 
-def artifact_for(model: str, quant: str | None = None) -> Path:
+def artifact_for(model: str, quant: str | None = None, device: str = "auto") -> Path:
     """The folder itself if it is an artifact. A checkpoint is compiled into the user's cache."""
     if is_artifact(model):
         return Path(model)
     from kilnlm_compile.cache import compile_cached
 
-    return compile_cached(model, quant)
+    return compile_cached(model, quant, device)

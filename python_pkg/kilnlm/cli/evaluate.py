@@ -43,7 +43,7 @@ def execute(arguments: argparse.Namespace) -> None:
         model, reference = models.enter_context(shared.load_model(arguments)), None
         chunks = evaluation.chunks_for(model, text, arguments.chunk_size)[: arguments.chunks]
         if arguments.reference:
-            folder = artifact_for(arguments.reference, quant="f16")
+            folder = artifact_for(arguments.reference, "f16", arguments.device)
             reference = models.enter_context(load(folder, arguments.device, arguments.threads))
             evaluation.check_comparable(model, reference, arguments.chunk_size)
         scores = evaluation.score(model, _counted(chunks), reference)
