@@ -12,7 +12,7 @@ demo: web
 
 test: check web
 	$(RUN) npm test
-	$(RUN) pytest
+	$(RUN) OMP_NUM_THREADS=1 pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 check: .venv/test.installed node_modules/.package-lock.json
 	$(RUN) ruff check

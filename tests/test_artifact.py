@@ -14,7 +14,7 @@ SHARD = "weights/00000.safetensors"
 
 @pytest.fixture
 def folder(tiny_checkpoint, tmp_path):
-    return compile_model(tiny_checkpoint, tmp_path / "out", targets=()).folder
+    return compile_model(tiny_checkpoint, tmp_path / "out", targets=(), calibrate=False).folder
 
 
 def test_tensors_are_read_only_views_of_one_mapping(folder):

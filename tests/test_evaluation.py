@@ -79,5 +79,7 @@ def test_bad_input_is_named(evaluate, content, options, message):
 
 
 def test_a_reference_with_other_tokens_is_refused(evaluate, tmp_path):
-    other = compile_model(make_checkpoint(tmp_path / "other", vocab_size=280), tmp_path / "out", targets=["cpu"])
+    other = compile_model(
+        make_checkpoint(tmp_path / "other", vocab_size=280), tmp_path / "out", targets=["cpu"], calibrate=False
+    )
     assert "another tokenizer" in evaluate(TEXT.encode(), "--reference", other.folder)

@@ -48,7 +48,7 @@ def test_someone_elses_site_is_refused(tiny_artifact, tmp_path, name):
 
 
 def test_unsuitable_artifacts_are_refused(tiny_checkpoint, tiny_artifact, tmp_path):
-    bare = compile_model(tiny_checkpoint, tmp_path / "bare", targets=()).folder
+    bare = compile_model(tiny_checkpoint, tmp_path / "bare", targets=(), calibrate=False).folder
     namesake = shutil.copytree(tiny_artifact, tmp_path / "TINY")
     assert "no target that runs in a browser" in fail("site", bare, "-o", tmp_path / "site")
     assert "Two models would be called TINY" in fail("site", tiny_artifact, namesake, "-o", tmp_path / "site")

@@ -32,7 +32,7 @@ def stays_whole(earlier):
 def test_an_earlier_artifact_is_replaced_even_if_files_are_missing(tiny_checkpoint, earlier):
     (earlier / "tokenizer.json").unlink()
     (earlier / ".DS_Store").touch()
-    artifact = compile_model(tiny_checkpoint, earlier, targets=())
+    artifact = compile_model(tiny_checkpoint, earlier, targets=(), calibrate=False)
     assert artifact.manifest["quant"] == "q4"
     assert set(folder_contents(earlier)) == {"kilnlm.json", *artifact.manifest["files"]}
     assert list(earlier.parent.iterdir()) == [earlier]
@@ -40,7 +40,7 @@ def test_an_earlier_artifact_is_replaced_even_if_files_are_missing(tiny_checkpoi
 
 def test_a_link_keeps_leading_to_the_output(tiny_checkpoint, earlier, tmp_path):
     (tmp_path / "link").symlink_to(earlier)
-    compile_model(tiny_checkpoint, tmp_path / "link", targets=())
+    compile_model(tiny_checkpoint, tmp_path / "link", targets=(), calibrate=False)
     assert (tmp_path / "link").readlink() == earlier
     assert '"quant": "q4"' in (earlier / "kilnlm.json").read_text()
 
