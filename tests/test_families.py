@@ -101,6 +101,12 @@ def test_a_real_config_reads_as_in_transformers(path):
             read_spec(Config.read(path))
 
 
+@pytest.mark.parametrize(("model_type", "longest"), [("llama", 2048), ("gemma3_text", 512)])
+def test_linear_scaling_stretches_a_limit_that_does_not_count_it(model_type, longest):
+    scaling = {"model_type": model_type, "rope_scaling": {"type": "linear", "factor": 4.0}}
+    assert spec_of(TINY_CONFIG | scaling).max_positions == longest
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -121,6 +127,8 @@ def test_a_real_config_reads_as_in_transformers(path):
         ({"rope_parameters": {"rope_type": "mrope", "rope_theta": 1e4}}, 'rope_parameters.rope_type is "mrope"'),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor is 0.5"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ({"is_causal": False}, "is_causal is false"),
+        ({"per_layer_config": {"1": {"head_dim": 32}}}, "per_layer_config is"),
         ({"rope_interleaved": True}, "rope_interleaved is true"),
         ({"attention_bias": True}, "attention_bias is true"),
         ({"mlp_bias": True}, "mlp_bias is true"),

@@ -227,15 +227,15 @@ def test_damaged_file(file, tmp_path):
         locate(str(tmp_path / "absent.gguf"))
 
 
-def vocabulary_tokenizer(path):
-    metadata = Config(path, read_header(Files.find(str(path.parent)), path.name).metadata)
+def vocabulary_tokenizer(path, changes=()):
+    metadata = Config(path, read_header(Files.find(str(path.parent)), path.name).metadata | dict(changes))
     config = Config(path, {"model_type": metadata.values["general.architecture"]})
     export = gguf_tokenizer(metadata, "", config)
     return Tokenizer.from_buffer(export.files["tokenizer.json"])
 
 
-def check_expected_ids(path):
-    tokenizer = vocabulary_tokenizer(path)
+def check_expected_ids(path, changes=()):
+    tokenizer = vocabulary_tokenizer(path, changes)
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     lines = Path(f"{path}.out").read_text().splitlines()
     for text, line in zip(texts, lines, strict=True):
@@ -251,6 +251,11 @@ def test_published_vocabulary(name, folder):
     text = "<s><|user|>\nHow hot?<|end|>\n<|assistant|> Cone six</s>"
     assert ours.encode(text, add_special_tokens=False).ids == theirs.encode(text, add_special_tokens=False).ids
     assert ours.get_vocab_size() == theirs.get_vocab_size()
+
+
+def test_a_vocabulary_that_was_converted_without_its_scores():
+    path = published("tokenizers/gguf/ggml-vocab-llama-spm.gguf")
+    check_expected_ids(path, {"tokenizer.ggml.scores": [-1000.0] * 32000})
 
 
 def test_pieces_like_gemmas_match_sentencepiece(tmp_path):
@@ -281,6 +286,16 @@ def llama_cpp():
 @pytest.mark.parametrize("name", ["gpt-2", "llama-bpe", "qwen2"])
 def test_byte_level_vocabulary_of_llama_cpp(llama_cpp, name):
     check_expected_ids(llama_cpp / "models" / f"ggml-vocab-{name}.gguf")
+
+
+@pytest.mark.thorough
+def test_aquilas_vocabulary_of_llama_cpp(llama_cpp):
+    path = llama_cpp / "models" / "ggml-vocab-aquila.gguf"
+    metadata = Config(path, read_header(Files.find(str(path.parent)), path.name).metadata)
+    export = gguf_tokenizer(metadata, "ggml-model-q4_0", Config(path, {"model_type": "llama"}))
+    assert (export.eos_token_id, "###" in export.stop_strings) == (100007, True)
+    ours, text = Tokenizer.from_buffer(export.files["tokenizer.json"]), "the human's questions (in 2023)"
+    assert ours.encode(text).tokens == ["the", "Ġhuman", "'s", "Ġquestions", "Ġ(", "in", "Ġ20", "23", ")"]
 
 
 @pytest.mark.thorough

@@ -99,6 +99,12 @@ def test_the_adapters_own_template_wins(tiny_checkpoint, adapter, tmp_path, with
     assert (artifact.folder / "chat_template.jinja").read_text() == "{{ messages[0].content }}!"
 
 
+def test_an_adapters_tokenizer_with_no_template_keeps_the_bases(tiny_checkpoint, adapter, tmp_path):
+    shutil.copy(tiny_checkpoint / "tokenizer.json", adapter)
+    folders = compiled(tiny_checkpoint, tmp_path / "out", lora=adapter).folder, tiny_checkpoint
+    assert len({(folder / "chat_template.jinja").read_text() for folder in folders}) == 1
+
+
 @pytest.mark.parametrize(
     ("setting", "message"),
     [

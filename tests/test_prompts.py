@@ -197,3 +197,22 @@ def test_a_compiled_aquila_chats_and_stops_at_its_separator(checkpoint_copy, tmp
         reply = exported(folder).encode(" 好 # a###Human: b").ids
         monkeypatch.setattr(model.engine, "generate", ScriptedSource(reply).generate)
         assert "".join(chunk.text for chunk in model.chat(chat("你好"))) == " 好 # a"
+
+
+@pytest.mark.parametrize("roles", [["user"], ["system", "user", "assistant", "user"]])
+def test_llama_2_gets_its_published_format(roles):
+    messages, tokens = [{"role": role, "content": f" {role}! "} for role in roles], {"bos_token": "<", "eos_token": ">"}
+    ours, theirs = built_in_template(["llama-2-7b-chat.Q4_0"], "llama"), published("templates/llama-2-chat.jinja")
+    assert compile_template(ours, tokens)(messages) == compile_template(theirs.read_text(), tokens)(messages)
+
+
+def test_an_added_token_with_no_row_becomes_text(checkpoint_copy, tmp_path):
+    edit_json(checkpoint_copy / "tokenizer_config.json", extra_special_tokens={"image_token": "<image>"})
+    artifact = compiled(checkpoint_copy, tmp_path / "out")
+    tokenizer = Tokenizer.from_file(str(artifact.folder / "tokenizer.json"))
+    ids = tokenizer.encode("a<image>").ids
+    assert (max(ids) < artifact.manifest["spec"]["vocab_size"], tokenizer.decode(ids)) == (True, "a<image>")
+    assert "image_token" not in artifact.manifest["special_tokens"]
+    edit_json(checkpoint_copy / "tokenizer_config.json", eos_token="<image>")
+    with pytest.raises(KilnError, match="vocab_size is 301, but the tokenizer has 302"):
+        compiled(checkpoint_copy, tmp_path / "out")

@@ -90,3 +90,11 @@ def test_rewritten_archive(tmp_path, compression, kept, message):
             copy.writestr(name, original.read(name)[:kept])
     with pytest.raises(KilnError, match=message):
         read_torch(tmp_path / "b.bin")
+
+
+@pytest.mark.parametrize("body", [b"})" + b"\x85" * 10**6 + b"Ns", b"}r\x00\x00\x00\x02"], ids=["nested", "vast table"])
+def test_a_small_pickle_that_would_exhaust_python_is_refused(tmp_path, body):
+    with zipfile.ZipFile(path := tmp_path / "a.bin", "w") as archive:
+        archive.writestr("a/data.pkl", b"\x80\x02" + body + b".")
+    with pytest.raises(KilnError, match="more deeply nested than a model's 2,500 tensors"):
+        read_torch(path)

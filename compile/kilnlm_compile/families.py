@@ -80,6 +80,8 @@ def gemma3_text(config: Config) -> Spec:
     spec = replace(spec, sliding_rope_theta=read_theta(config, local, "rope_local_base_freq", 10_000))
     full = by_type if by_type.values.keys() - {SLIDING, FULL} else by_type.section(FULL)
     spec = _rotary(spec, config, scaling.with_defaults(**full.values) if scaling.values else full)
+    # Its limit already counts the scaling.
+    spec = replace(spec, max_positions=config.count("max_position_embeddings"))
     pattern = config.count("sliding_window_pattern", 6)
     return _sliding(spec, config, (layer for layer in range(spec.layers) if (layer + 1) % pattern))
 
@@ -141,6 +143,8 @@ def _sizes(config: Config, family: str, *classes: str) -> Spec:
     config.only("hidden_act", "silu", "swish")
     for key in "attention_bias", "mlp_bias", "lm_head_bias", "rope_interleaved", "use_bidirectional_attention":
         config.only(key, False)
+    config.only("is_causal", True)
+    config.only("per_layer_config", {})
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
     spec = Spec(
         family=family,

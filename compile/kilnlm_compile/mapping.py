@@ -64,8 +64,12 @@ def map_tensors(checkpoint: Checkpoint, spec: Spec, weights: Weights) -> Origins
         return checkpoint.take(f"{name}.weight", size).read(0, size) + np.float32(spec.norm_offset)
 
     def stacked(prefix: str, joined: str, rows: dict[str, int]) -> list[StoredTensor]:
-        parts = {joined: sum(rows.values())} if spec.joined_matrices else rows
-        return [checkpoint.take(f"{prefix}.{name}_proj.weight", count, hidden) for name, count in parts.items()]
+        if not spec.joined_matrices:
+            return [checkpoint.take(f"{prefix}.{name}_proj.weight", count, hidden) for name, count in rows.items()]
+        # Apart, so that a strip with rows of two parts does not read all that lies between them.
+        *starts, end = np.cumsum(list(rows.values())).tolist()
+        whole = checkpoint.take(f"{prefix}.{joined}_proj.weight", end, hidden)
+        return [whole.select(part) for part in np.split(np.arange(end), starts)]
 
     origins = Origins(_rope_tables(spec, weights), _vocabulary_matrices(checkpoint, spec, weights, root))
     matrices, vectors = origins.matrices, origins.vectors

@@ -46,7 +46,11 @@ def tokenizer_from_pieces(
 
     # GGUF files may call their padding unknown too.
     unknown = of(Kind.UNKNOWN)[:1]
-    merges = _merges({piece: scores[vocab[piece]] for piece in of(Kind.NORMAL)})
+    ranks = {piece: scores[vocab[piece]] for piece in of(Kind.NORMAL)}
+    if len(set(ranks.values())) == 1:
+        # A GGUF file made from `tokenizer.json` has no scores. Ids are in order of score, but for runs of spaces.
+        ranks = {piece: -vocab[piece] if piece.strip(SPACE) else -len(pieces) for piece in ranks}
+    merges = _merges(ranks)
     fallback = Kind.BYTE in kinds
     model = models.BPE(vocab, merges, unk_token=next(iter(unknown), None), fuse_unk=True, byte_fallback=fallback)
     tokenizer = Tokenizer(model)

@@ -23,6 +23,7 @@ from kilnlm_compile.repack import keep_codes
 from kilnlm_compile.source import locate
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.targets import DEFAULT_TARGETS, build_target, check_targets
+from kilnlm_compile.tokenizer import within_vocabulary
 from kilnlm_compile.weights import Weights, describe_weights
 from kilnlm_compile.writer import ArtifactWriter
 
@@ -60,9 +61,7 @@ def compile_model(
         spec = read_spec(config)
         quant, repack = choose_format(source, quant, calibrate)
         context = context_length(context, spec)
-        tokenizer = source.tokenizer()
-        if tokenizer.size > spec.vocab_size:
-            raise config.error("vocab_size", f"is {spec.vocab_size}, but the tokenizer has {tokenizer.size} tokens")
+        tokenizer = within_vocabulary(source.tokenizer(), spec.vocab_size, config)
         spec = replace(spec, tokenizer_size=tokenizer.size if tokenizer.size < spec.vocab_size else None)
         stops = stop_token_ids([config, generation], tokenizer, spec.vocab_size)
         sampling = sampling_defaults(generation)

@@ -42,7 +42,8 @@ def _default(spec: Spec, rope: Config, original: int) -> Spec:
 
 
 def _linear(spec: Spec, rope: Config, original: int) -> Spec:
-    return replace(spec, rope_factors=(rope.number("factor", low=1),) * (spec.rotated_dims // 2))
+    factor = rope.number("factor", low=1)
+    return _stretched(replace(spec, rope_factors=(factor,) * (spec.rotated_dims // 2)), original * factor)
 
 
 def _llama3(spec: Spec, rope: Config, original: int) -> Spec:
@@ -68,11 +69,9 @@ def _yarn(spec: Spec, rope: Config, original: int) -> Spec:
     kept = 1 - (np.arange(spec.rotated_dims // 2) - first) / (last - first or 0.001)
     weights = rope.number("mscale", 0), rope.number("mscale_all_dim", 0)
     return replace(
-        spec,
+        _stretched(spec, original * factor),
         rope_factors=_blend(kept, factor),
         rope_gain=rope.number("attention_factor", gain(weights[0]) / gain(weights[1]) if all(weights) else gain(1)),
-        # The configs that opt in to this keep their old limit.
-        max_positions=max(spec.max_positions, int(original * factor)),
     )
 
 
@@ -103,6 +102,11 @@ SCALINGS: dict[str, Callable[[Spec, Config, int], Spec]] = {
     "factors": _factors,
 }
 """Each also gets the context that the model was first trained on."""
+
+
+def _stretched(spec: Spec, positions: float) -> Spec:
+    """A config that opts in to scaling often keeps its old limit."""
+    return replace(spec, max_positions=max(spec.max_positions, int(positions)))
 
 
 def _blend(kept: NDArray[np.float64], factor: float) -> tuple[float, ...]:

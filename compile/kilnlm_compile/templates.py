@@ -22,6 +22,7 @@ _BY_NAME = {
     r"aquila\d+b(?!.*chat)": None,
     # Early GGUF files of these hold no template.
     r"mistral7binstructv0[12]": "mistral-v1",
+    r"llama2\d+bchat": "llama-2-chat",
 }
 _BY_MODEL_TYPE = {"aquila": "aquila-chat"}
 _STOP_LINE = re.compile(r"\{#-? *stop: *(\[.*\]) *-?#\}")

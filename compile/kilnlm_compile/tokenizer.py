@@ -1,6 +1,7 @@
 """Folds a checkpoint's tokenizer files into one tokenizer and one chat template that both runtimes read alike."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer
@@ -9,6 +10,7 @@ from tokenizers.processors import TemplateProcessing
 from kilnlm.artifact import TEMPLATE_FILE, TOKENIZER_FILE
 from kilnlm.errors import KilnError
 from kilnlm.jsonfile import read_json
+from kilnlm_compile import progress
 from kilnlm_compile.config import Config
 from kilnlm_compile.portable import portable_json
 from kilnlm_compile.readers.files import reading
@@ -24,8 +26,8 @@ _MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # Far more ids than any real tokenizer skips.
 _MAX_GAP = 4096
 # The rows that follow Aquila's `vocab.json`, which its makers' tokenizer folder does not list.
-_AQUILA_WORDS = 100_000
-_AQUILA_TOKENS = ("<|startofpiece|>", "<|endofpiece|>", "<|LDWANG|>", "[MASK]", "[gMASK]", "[sMASK]", "[CLS]", "</s>")
+AQUILA_WORDS = 100_000
+AQUILA_TOKENS = ("<|startofpiece|>", "<|endofpiece|>", "<|LDWANG|>", "[MASK]", "[gMASK]", "[sMASK]", "[CLS]", "</s>")
 
 
 @dataclass(frozen=True)
@@ -63,16 +65,16 @@ def export_loaded(
     tokenizer: Tokenizer, settings: Settings, template: str | None, name: str, config: Config
 ) -> TokenizerExport:
     """The same for a tokenizer from elsewhere. `settings` has keys of `tokenizer_config.json`, such as `eos_token`."""
-    model_type = config.get("model_type", str, "")
+    # Where a file does list them, it may not say that they are control tokens, nor that the model is Aquila.
+    listed = all(tokenizer.token_to_id(name) == index for index, name in enumerate(AQUILA_TOKENS, AQUILA_WORDS))
+    model_type = "aquila" if listed else config.get("model_type", str, "")
     template = template or built_in_template([name, config.get("_name_or_path", str, "")], model_type) or ""
     if getattr(tokenizer.model, "dropout", None):
         raise KilnError(f"{TOKENIZER_FILE} has BPE dropout on, which makes token ids random. Set `dropout` to null.")
     special_tokens = _special_tokens(settings)
     is_aquila = model_type == "aquila" or special_tokens.get("bos_token") == "[CLS]"
-    # Where a file does list them, it may not say that they are control tokens.
-    listed = all(tokenizer.token_to_id(name) == index for index, name in enumerate(_AQUILA_TOKENS, _AQUILA_WORDS))
-    if listed or (is_aquila and tokenizer.get_vocab_size() == _AQUILA_WORDS):
-        tokenizer.add_special_tokens(list(_AQUILA_TOKENS))
+    if listed or (is_aquila and tokenizer.get_vocab_size() == AQUILA_WORDS):
+        tokenizer.add_special_tokens(list(AQUILA_TOKENS))
     added = _added_tokens(tokenizer)
     unnamed = settings.get("additional_special_tokens") or settings.get("extra_special_tokens") or []
     named = [*special_tokens.values(), *(map(_content, unnamed) if isinstance(unnamed, list) else [])]
@@ -88,6 +90,30 @@ def export_loaded(
     eos_token_id = added_ids[special_tokens["eos_token"]] if "eos_token" in special_tokens else None
     size = max(tokenizer.get_vocab().values(), default=-1) + 1
     return TokenizerExport(files, special_tokens, eos_token_id, size, added_ids, turn_end, declared_stops(template))
+
+
+def within_vocabulary(export: TokenizerExport, rows: int, config: Config) -> TokenizerExport:
+    """Without the added tokens that the model has no row for, such as Gemma-3-1B's image token. They become text."""
+    if export.size <= rows:
+        return export
+    spare = {content for content, token_id in export.added_ids.items() if token_id >= rows}
+    needed = {export.turn_end, *map(export.special_tokens.get, ("bos_token", "eos_token"))}
+    record = json.loads(export.files[TOKENIZER_FILE])
+    record["added_tokens"] = [token for token in record["added_tokens"] if token["content"] not in spare]
+    tokenizer = Tokenizer.from_str(json.dumps(record))
+    size = max(tokenizer.get_vocab().values()) + 1
+    if size > rows or spare & needed:
+        raise config.error("vocab_size", f"is {rows}, but the tokenizer has {export.size} tokens")
+    progress.say(
+        f"Warning: the model has no rows for {', '.join(sorted(spare)[:5])}, which will be read as plain text."
+    )
+    return replace(
+        export,
+        files=export.files | {TOKENIZER_FILE: portable_json(tokenizer)},
+        special_tokens={name: content for name, content in export.special_tokens.items() if content not in spare},
+        added_ids={content: token_id for content, token_id in export.added_ids.items() if content not in spare},
+        size=size,
+    )
 
 
 def _read_settings(folder: Path) -> Settings:

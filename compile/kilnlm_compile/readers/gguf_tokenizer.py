@@ -10,7 +10,7 @@ from kilnlm_compile.config import Config
 from kilnlm_compile.generation import FAMILY_STOPS
 from kilnlm_compile.pieces import SPACE, Kind, tokenizer_from_pieces
 from kilnlm_compile.readers.gguf_config import section
-from kilnlm_compile.tokenizer import TokenizerExport, export_loaded
+from kilnlm_compile.tokenizer import AQUILA_TOKENS, AQUILA_WORDS, TokenizerExport, export_loaded
 from kilnlm_compile.vocabulary import O200K_WORDS, QWEN_WORDS
 
 
@@ -52,6 +52,8 @@ def gguf_tokenizer(metadata: Config, name: str, config: Config) -> TokenizerExpo
     own.only("precompiled_charsmap")
     tokens, kinds = _tokens(own)
     template = metadata.get("tokenizer.chat_template", str, "")
+    # Aquila's files are older than the key that names a splitter, and give the wrong stop token.
+    is_aquila = tuple(tokens[AQUILA_WORDS:][: len(AQUILA_TOKENS)]) == AQUILA_TOKENS
     try:
         if model == "llama":
             scores, prefix = own.get("scores", list[float])[: len(tokens)], own.get("add_space_prefix", bool, True)
@@ -59,7 +61,7 @@ def gguf_tokenizer(metadata: Config, name: str, config: Config) -> TokenizerExpo
             tokenizer = tokenizer_from_pieces(tokens, scores, kinds, add_prefix_space=prefix, chat_template=template)
             adds_bos = True
         else:
-            splitter = _splitter(own)
+            splitter = SPLITTERS["gpt-2"] if is_aquila else _splitter(own)
             tokenizer, adds_bos = _byte_level(tokens, kinds, own.get("merges", list[str]), splitter), splitter.adds_bos
     except KilnError:
         raise
@@ -75,6 +77,8 @@ def gguf_tokenizer(metadata: Config, name: str, config: Config) -> TokenizerExpo
     for variable, role in NAMED_TOKENS.items():
         if 0 <= (token_id := own.get(f"{role}_token_id", int, defaults.get(role, -1))) < len(tokens):
             settings[variable] = tokens[token_id]
+    if is_aquila:
+        settings |= {"bos_token": "[CLS]", "eos_token": "</s>"}
     return export_loaded(tokenizer, settings, template, name, config)
 
 

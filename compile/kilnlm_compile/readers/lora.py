@@ -63,6 +63,8 @@ class AdaptedSource(Source):
         """Trainers save the tokenizer and chat template that they trained with beside the adapter."""
         if self._adapter.first(TOKENIZER_FILE, PIECES_FILE, VOCAB_FILE):
             export = export_tokenizer(fetch_tokenizer(self._adapter), self._base.name, self.config)
+            if TEMPLATE_FILE not in export.files and (template := self._base.tokenizer().files.get(TEMPLATE_FILE)):
+                return self._with_template(export, template.decode())
         else:
             export = self._base.tokenizer()
             for path in self._adapter.fetch(TEMPLATE_FILE):

@@ -6,6 +6,7 @@ that only record their arguments, and any other name ends the reading. Nothing i
 
 import io
 import pickle
+import pickletools
 import struct
 import zipfile
 from collections import OrderedDict
@@ -19,6 +20,8 @@ from kilnlm_compile.readers.stored import NUMPY_TYPES, raw_rows
 
 # The pickle holds names and shapes, about 100 bytes a tensor. The values come after it.
 MAX_PICKLE_BYTES = 2**24
+# A tensor takes up to eight.
+MAX_TUPLES = 20_000
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 ZIP_MAGIC = b"PK\3\4"
 # A zip entry's header ends with the lengths of the name and the padding that follow it.
@@ -73,6 +76,7 @@ def read_torch(path: Path) -> list[StoredTensor]:
 
 class _Unpickler(pickle.Unpickler):
     def __init__(self, path: Path, file: IO[bytes]) -> None:
+        _check_size(path, file)
         super().__init__(file)
         self.path = path
         self.storages: dict[str, _Storage] = {}
@@ -100,6 +104,18 @@ class _Unpickler(pickle.Unpickler):
         if any(rest[2:]):
             raise KilnError(f"{self.path} marks a tensor with {rest[2]}, which kilnlm does not support.")
         return _View(storage, start, tuple(shape), tuple(strides))
+
+
+def _check_size(path: Path, file: IO[bytes]) -> None:
+    """A few bytes of pickle can ask for a huge table of objects, or for tuples nested deeply enough to crash Python."""
+    start, tuples = file.tell(), 0
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(file)):
+        tuples += opcode.name.startswith("TUPLE")
+        if tuples > MAX_TUPLES or (opcode.name.endswith("PUT") and int(argument or 0) > count + 1):
+            raise KilnError(
+                f"{path} is larger or more deeply nested than a model's {MAX_TUPLES // 8:,} tensors can be."
+            )
+    file.seek(start)
 
 
 def _read_zip(path: Path, file: IO[bytes]) -> tuple[Any, _Extents]:
