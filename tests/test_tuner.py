@@ -44,6 +44,7 @@ class ScriptedGpu:
     description = identity = "scripted"
     features = frozenset({"subgroups"})
     software = False
+    sample_seconds = 0.004
 
     def __init__(self, wrong=(), refused=(), **seconds):
         """A kernel's seconds may be a list, which its runs go round."""
@@ -122,6 +123,15 @@ def test_a_slow_gpu_keeps_to_the_budget_and_still_checks_what_it_will_use(choose
     assert outcomes["a"]["variant"] == "quick" and untimed
     assert {outcomes[name]["variant"] for name in untimed} == {"plain"}
     assert gpu.clock <= BUDGET_SECONDS + 0.2 * (1 + len(untimed))
+
+
+@pytest.mark.parametrize("plain", [0.2, 5])
+def test_later_loads_finish_what_the_budget_cut_short(choose, plain):
+    plan = make_plan("abcdef")
+    for _ in plan["choices"]:
+        outcomes = choose(ScriptedGpu(plain=plain, quick=0.1), plan)
+    assert {outcome["variant"] for outcome in outcomes.values()} == {"quick" if plain < BUDGET_SECONDS else "plain"}
+    assert choose(last := ScriptedGpu(), plan) == outcomes and not last.ran
 
 
 def test_a_software_adapter_compiles_and_checks_only_what_it_will_use(choose):

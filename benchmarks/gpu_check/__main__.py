@@ -4,6 +4,7 @@ import argparse
 import json
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import closing
 from importlib.util import find_spec
@@ -11,10 +12,11 @@ from pathlib import Path
 
 import measure
 
+from kilnlm.devices.base import NoDeviceError
 from kilnlm.errors import KilnError
 
 HERE = Path(__file__).parent
-SECONDS = 450
+SECONDS, PART_SECONDS = 450, 180
 # The reference is the CPU, whose 8-bit activations account for most of this. A wrong kernel gives about 1.
 LOGITS_TOLERANCE = 0.1
 # The exit status of a part that could not run here.
@@ -41,6 +43,10 @@ def check_model(index, model, name, bandwidth, threads):
 
 
 def run_part(index, threads, kind, *arguments):
+    if kind == "bandwidth":
+        identity, bandwidth = measure.read_bandwidth(arguments[0], index["streams"][arguments[0]])
+        print(f"  {identity}, which reads memory at {bandwidth / 1e9:,.0f} GB/s")
+        Path(arguments[1]).write_text(str(bandwidth))
     if kind == "kernels":
         import kernel_runner
 
@@ -60,20 +66,8 @@ def run_part(index, threads, kind, *arguments):
     return 0
 
 
-def parts(index):
+def parts(index, bandwidths):
     """Titles and arguments, the most wanted first."""
-    bandwidths = {}
-    for name in index["devices"]:
-        try:
-            found = measure.read_bandwidth(name, index["streams"][name]) if name != "cpu" else (None, 0)
-        except KilnError as error:
-            print(f"{name}: skipped. {error}")
-            continue
-        identity, bandwidths[name] = found
-        if identity:
-            print(f"{name}: {identity}, which reads memory at {bandwidths[name] / 1e9:,.0f} GB/s")
-    if not bandwidths:
-        sys.exit("There is no device to check.")
     for name in bandwidths:
         if (HERE / f"{name}.bundle").exists():
             yield f"Kernel cases on {name}", ["kernels", HERE / f"{name}.bundle"]
@@ -100,18 +94,28 @@ def main():
             return run_part(index, options.threads, *options.part)
         except KilnError as error:
             print(f"  {error}")
-            return SKIPPED if "too little free memory" in str(error) else 1
-    statuses = []
-    for title, part in parts(index):
-        if options.only in title:
-            print(f"\n{title}")
-            # A process for each, so that a hung or crashed driver costs one part and the time limit holds.
-            command = [sys.executable, HERE, *sys.argv[1:], "--part", json.dumps(part, default=str)]
-            try:
-                statuses.append(subprocess.run(command, timeout=max(deadline - time.monotonic(), 0)).returncode)
-            except subprocess.TimeoutExpired:
-                print("  out of time")
-                statuses.append(SKIPPED)
+            return SKIPPED if isinstance(error, NoDeviceError) or "too little free memory" in str(error) else 1
+
+    def run(title, part):
+        """A process for each, so that a hung or crashed driver costs one part."""
+        print(f"\n{title}")
+        command = [sys.executable, HERE, *sys.argv[1:], "--part", json.dumps(part, default=str)]
+        seconds = max(min(deadline - time.monotonic(), PART_SECONDS), 0)
+        try:
+            return subprocess.run(command, timeout=seconds).returncode
+        except subprocess.TimeoutExpired:
+            # PyTorch is not what is being checked.
+            hung = seconds == PART_SECONDS and part[0] != "torch"
+            print(f"  stopped after {PART_SECONDS} s" if hung else "  out of time")
+            return 1 if hung else SKIPPED
+
+    statuses, bandwidths = [], {"cpu": 0} if "cpu" in index["devices"] else {}
+    with tempfile.TemporaryDirectory() as folder:
+        for name in index["streams"]:
+            statuses.append(run(f"The {name} device", ["bandwidth", name, result := Path(folder, name)]))
+            if result.exists():
+                bandwidths[name] = float(result.read_text())
+    statuses += [run(title, part) for title, part in parts(index, bandwidths) if options.only in title]
     passed, skipped = statuses.count(0), statuses.count(SKIPPED)
     print(f"\n{passed} parts passed, {skipped} were skipped and {len(statuses) - passed - skipped} failed.")
     return int(not passed or passed + skipped < len(statuses))

@@ -134,7 +134,7 @@ def carry_tests_and_packages(folder, devices, python_version):
 
     for target in devices:
         if target != "cpu":
-            cases = cuda_cases.bundle() if target == "cuda" else kernel_cases.bundle("webgpu")
+            cases = cuda_cases.bundle() if target == "cuda" else kernel_cases.bundle("webgpu") | {"target": target}
             (folder / f"{target}.bundle").write_bytes(gzip.compress(pickle.dumps(cases), 1))
     shutil.copy(ROOT / "tests" / "kernels" / "kernel_runner.py", folder)
     shutil.copytree(ROOT / "python_pkg" / "kilnlm", folder / "kilnlm", ignore=shutil.ignore_patterns("web", "*.pyc"))

@@ -35,9 +35,9 @@ class Choice:
         return {"variants": variants, "rows": rows, "depth": depth, "check": self._check(key_run)}
 
     def _check(self, key_run: int) -> plan.Check:
-        # Nearly a whole tile of tokens, and more than one.
+        # A whole tile of tokens, and the start of another.
         tile = max(step.template.grid[1] for variant in self.variants for step in variant.steps)
-        tokens = min(max(tile - 1, 2), self.rows, self.context)
+        tokens = min(tile + 1, self.rows, self.context)
         if isinstance(self.work, Product):
             return product_check(self.work, tokens, key_run)
         depth = min(CHECK_DEPTH if tokens <= 2 else BATCH_CHECK_DEPTH, self.context - tokens)

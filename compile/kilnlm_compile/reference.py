@@ -19,6 +19,8 @@ Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 
 SAMPLES, SAMPLED_TOKENS = 24, 6
+# The fewest outputs that a tile of rows gives.
+NEARBY = TILE // 2
 # The error that a sum may have, as a share of its usual size. Rounding activations to int8 costs an eighth of this.
 LEEWAY = 0.04
 # As f16 values or scales these are 2^-7 to 2^-3, and as codes they leave all but three bits of sixteen to chance.
@@ -72,7 +74,8 @@ def product_check(work: Product, tokens: int, key_run: int) -> plan.Check:
     rng, expected = np.random.default_rng(0), []
     errors = rng.choice([-LEEWAY * size, LEEWAY * size], (8, *sums.shape))
     for output in _outputs(inputs, work, some, rows, size, key_run):
-        chosen, values = _sample(output.at.size), output.values(sums)
+        values = output.values(sums)
+        chosen = _largest_nearby(values.ravel(), _sample(values.size))
         tolerance = max(np.abs(output.values(sums + error) - values).flat[chosen].max() for error in errors)
         expected.append(_expected(output.role, output.at.flat[chosen], values.flat[chosen], tolerance))
     return {"rows": tokens, "depth": 0, "fills": inputs.fills, "expected": expected}
@@ -171,6 +174,12 @@ def _cache_at(heads: Heads, position: Indices, head: Indices, dim: Indices, key_
 def _sample(count: int) -> Indices:
     """The two ends, where tiles are cut short, and some between."""
     return np.unique([0, count - 1, *np.random.default_rng(0).permutation(count)[: SAMPLES - 2]])
+
+
+def _largest_nearby(values: Floats, at: Indices) -> Indices:
+    """Samples share one tolerance, within which a small value could not be told from zero."""
+    runs = np.minimum(at[:, None] // NEARBY * NEARBY + np.arange(NEARBY), len(values) - 1)
+    return np.unique(runs[np.arange(len(runs)), np.abs(values[runs]).argmax(1)])
 
 
 def _expected(role: str, at: Indices, values: Floats, tolerance: float) -> plan.Expected:

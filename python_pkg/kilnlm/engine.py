@@ -67,6 +67,7 @@ class Engine:
     def last_logits(self) -> NDArray[np.float32]:
         """The logits that the latest step sampled from."""
         with self._lock:
+            self._check_open()
             return np.frombuffer(self.device.read(layout.LOGITS, 4 * self._vocab_size)(), np.float32)
 
     def reset(self) -> None:
@@ -141,9 +142,12 @@ class Engine:
         raise KilnError(f"This model's plan cannot run {rows} tokens at a context of {context}.")
 
     def _submit(self, *calls: Call) -> None:
+        self._check_open()
+        self.device.submit(self._state.words, calls)
+
+    def _check_open(self) -> None:
         if self._closed:
             raise KilnError("The model is closed.")
-        self.device.submit(self._state.words, calls)
 
     def _is_long(self, length: int) -> bool:
         return length > self._limits.get("rope_switch", length)

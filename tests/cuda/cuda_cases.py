@@ -11,7 +11,7 @@ from kilnlm_compile.graph import Resources
 from kilnlm_compile.kernels.cuda.attention import TensorDecodeAttention, TensorPrefillAttention, suits_tensor_cores
 from kilnlm_compile.kernels.cuda.matmul import Pack, TensorMatMul
 from kilnlm_compile.kernels.cuda.matvec import TensorMatVec
-from kilnlm_compile.kernels.epilogues import SwiGlu
+from kilnlm_compile.kernels.epilogues import Store, SwiGlu
 from kilnlm_compile.kernels.state import Heads, Window
 from kilnlm_compile.operators import Bounds
 from kilnlm_compile.targets import cuda
@@ -21,7 +21,8 @@ from kilnlm_compile.variants import attention_variant, product_variant
 HALF_TOLERANCE = 2e-3
 
 PRODUCT_CASES = PRODUCTS | {
-    "q4 swiglu": partial(product, format=Q4, rows=320, columns=1024, then=SwiGlu(160), norm=True, rotated=True)
+    "q4 beyond f16": partial(product, format=Q4, rows=32, columns=64, then=Store(32), size=1e6),
+    "q4 swiglu": partial(product, format=Q4, rows=320, columns=1024, then=SwiGlu(160), norm=True, rotated=True),
 }
 ATTENTION_CASES = ATTENTIONS | {
     "groups of 4, heads of 128": partial(attention, heads=Heads(8, 2, 128), depth=150),

@@ -5,11 +5,12 @@ Work on the stream is put off until the host waits for it, and calls are refused
 
 import ctypes
 import hashlib
+import json
 import platform
 import subprocess
 import threading
 from functools import partial
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -62,7 +63,8 @@ class Emulator:
 
     def compile_cubin(self, source, architecture):
         self.precompile([source])
-        return bytes(self._libraries[source]), ""
+        signature = source[source.index('extern "C" __global__') :].partition("{")[0]
+        return json.dumps([str(self._libraries[source]), signature.count("*")]).encode(), ""
 
 
 class EmulatedDriver:
@@ -70,7 +72,7 @@ class EmulatedDriver:
         self.architecture, self.version, self.memory = architecture, version, memory
         self.live, self.retained, self.graph_launches = {}, 0, 0
         self._emulator, self._numbers, self._thread = emulator, count(1), threading.local()
-        self._queue, self._captured = [], None
+        self._queue, self._functions = [], {}
         monkeypatch.setattr(cubins, "compile_cubin", emulator.compile_cubin)
         for name in dir(self):
             if name.startswith("cu"):
@@ -104,7 +106,7 @@ class EmulatedDriver:
         fault = self._emulator.launch(function, (ctypes.c_void_p * 10)(*addresses), *shape)
         assert fault is None, f"{function.__name__}: {fault.decode()}"
 
-    cuEventSynchronize = cuCtxSynchronize = _drain
+    cuEventSynchronize = cuStreamSynchronize = cuCtxSynchronize = _drain
     cuStreamDestroy = cuEventDestroy = cuGraphDestroy = cuGraphExecDestroy = cuModuleUnload = _destroy
     cuMemFree = cuMemFreeHost = _destroy
     cuMemAllocHost = _allocate
@@ -152,46 +154,53 @@ class EmulatedDriver:
         return OK, self.memory, self.memory
 
     def cuMemAlloc(self, size):
-        return self._allocate(size) if size <= self.memory else (Status.CUDA_ERROR_OUT_OF_MEMORY, None)
+        taken = sum(each.nbytes for each in self.live.values() if isinstance(each, np.ndarray))
+        return self._allocate(size) if taken + size <= self.memory else (Status.CUDA_ERROR_OUT_OF_MEMORY, None)
 
     def cuMemsetD8Async(self, address, value, size, stream):
         self._queue.append(partial(ctypes.memset, address, value, size))
 
     def cuMemcpyHtoDAsync(self, target, source, size, stream):
-        self._queue.append(partial(ctypes.memmove, target, ctypes.string_at(source, size), size))
-
-    def cuMemcpyDtoHAsync(self, target, source, size, stream):
         self._queue.append(partial(ctypes.memmove, target, source, size))
 
+    cuMemcpyDtoHAsync = cuMemcpyHtoDAsync
+
     def cuModuleLoadData(self, image):
-        return self._create(ctypes.CDLL(image.decode()))
+        path, bindings = json.loads(image)
+        return self._create((ctypes.CDLL(path), bindings))
 
     def cuModuleGetFunction(self, module, name):
-        return getattr(self.live[module], name.decode())
+        library, bindings = self.live[module]
+        self._functions[handle := next(self._numbers)] = getattr(library, name.decode()), bindings
+        return driver.CUfunction(handle)
 
-    def cuStreamBeginCapture(self, stream, mode):
-        self._captured = []
+    def cuGraphCreate(self, flags):
+        return self._create({"nodes": [], "edges": []})
 
-    def cuLaunchKernelEx(self, config, function, arguments, extra):
-        if config.numAttrs and self.architecture < 90:
+    def cuGraphAddKernelNode(self, graph, dependencies, count, node):
+        if node.blockDimX > 1024 or node.gridDimY > 65535 or not node.gridDimX * node.gridDimY * node.gridDimZ:
+            return Status.CUDA_ERROR_INVALID_VALUE, None
+        function, bindings = self._functions[int(node.func)]
+        pointers = ctypes.cast(node.kernelParams, ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p)))
+        addresses, nodes = [pointers[index][0] for index in range(bindings)], self.live[graph]["nodes"]
+        nodes.append(partial(self._run, function, addresses, node.gridDimX, node.gridDimY, node.blockDimX))
+        return len(nodes) - 1
+
+    def cuGraphAddDependencies(self, graph, earlier, later, edges, count):
+        if self.architecture < 90 and any(edge.type for edge in edges):
             return (Status.CUDA_ERROR_NOT_SUPPORTED,)
-        if config.blockDimX > 1024 or config.gridDimY > 65535 or not config.gridDimX * config.gridDimY:
-            return (Status.CUDA_ERROR_INVALID_VALUE,)
-        shape = config.gridDimX, config.gridDimY, config.blockDimX
-        return self._captured.append(partial(self._run, function, arguments[0], *shape))
-
-    def cuStreamEndCapture(self, stream):
-        launches, self._captured = self._captured, None
-        return self._create(launches)
+        return self.live[graph]["edges"].extend(zip(earlier[:count], later[:count], strict=True))
 
     def cuGraphInstantiate(self, graph, flags):
-        return self._create(self.live[graph])
+        nodes, edges = self.live[graph].values()
+        assert edges == list(pairwise(range(len(nodes)))), "the launches are not one chain"
+        return self._create(nodes)
 
     def cuGraphUpload(self, graph, stream):
         assert graph in self.live
 
     def cuGraphLaunch(self, graph, stream):
         self.graph_launches += 1
-        # Every graph takes as long as a timing sample, so that the tuner repeats nothing.
+        # Every graph takes longer than a timing sample, so that the tuner repeats nothing.
         self.milliseconds = 10.0
         self._queue += self.live[graph]

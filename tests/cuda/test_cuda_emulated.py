@@ -110,7 +110,7 @@ def test_every_variant_passes_its_check(install, emulator, model):
         ({"architecture": 0}, "The NVIDIA driver found no GPU"),
         ({"architecture": 61}, "compute capability 6.1, and cuda needs 7.5. Use the vulkan device"),
         ({"version": 12040}, "for CUDA 12.4. Update it to 580"),
-        ({"memory": 10**6}, r"needs \d+ MB, and 1 MB is free"),
+        ({"memory": 65 * 10**6}, r"needs \d\d MB, and 65 MB is free"),
     ],
 )
 def test_an_unfit_machine_is_refused_before_weights_load(install, model, monkeypatch, machine, message):

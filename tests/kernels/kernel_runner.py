@@ -43,7 +43,7 @@ def open_device(bundle, case, folder):
     if "library" not in bundle:
         from kilnlm.devices.webgpu import WebGpuDevice
 
-        return WebGpuDevice(case["plan"], tensors)
+        return WebGpuDevice(case["plan"], tensors, bundle.get("target", "webgpu"))
     library = Path(folder, bundle["library"]["file"].split("/")[-1])
     if not library.exists():
         library.write_bytes(bundle["code"])

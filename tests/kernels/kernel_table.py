@@ -50,11 +50,13 @@ def two_sequences(tokens, depth):
     return [(depth, tokens)] if tokens == 1 else [(depth, tokens - tokens // 3), (5, tokens // 3)]
 
 
-def product(rig, tokens, *, format, rows, columns, then, norm=False, rotated=False, stage="layers", split=False):
+def product(
+    rig, tokens, *, format, rows, columns, then, norm=False, rotated=False, stage="layers", split=False, size=3
+):
     matrix, weights = add_matrix(rig, format, rows, columns, split, norm, rotated)
     rig.ops.stage = stage
     placed = rig.place(two_sequences(tokens, 60))
-    x = rig.normal(tokens + 3, columns) * 3
+    x = rig.normal(tokens + 3, columns) * size
     x[0, :32] = 0
     source, chosen = rig.buffer("x", x), x[:tokens]
     if stage == "head":

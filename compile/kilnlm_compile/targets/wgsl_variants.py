@@ -107,5 +107,7 @@ def _matmuls(work: Product, tokens: int) -> Iterator[Variant]:
         small = some and work.rows < 4096
         yield tiled_product("int8", work, tokens, (32, 32, 4, 4) if small else (64, 64, 4, 8), PACKED_DOT)
     if not some:
-        yield tiled_product("f16", work, tokens, (64, 64, 4, 8), F16)
+        # Only a norm keeps an input within f16's range.
+        if work.input.norm_eps is not None:
+            yield tiled_product("f16", work, tokens, (64, 64, 4, 8), F16)
         yield tiled_product("wide", work, tokens, (128, 64, 8, 8), LARGE_WORKGROUPS)

@@ -54,6 +54,8 @@ class Gpu(Device, Protocol):
     features: frozenset[str]
     """What a variant's `needs` are held against."""
     software: bool
+    sample_seconds: float
+    """How long a `run` has to be for its time to mean something."""
 
     def load(self, kernels: Mapping[str, Kernel]) -> dict[str, str]:
         """Compile those that are not loaded yet. Returns the reason for each one that the driver refuses."""

@@ -28,8 +28,8 @@ def start(gpu: Gpu, plan: Plan, tensors: Tensors, budget: float | None = None) -
     return outcomes
 
 
-def too_little_memory(description: str, plan: Plan, free: int) -> KilnError:
-    needed = sum(buffer["bytes"] for buffer in plan["buffers"].values())
+def too_little_memory(description: str, plan: Plan, free: int, overhead: int = 0) -> KilnError:
+    needed = overhead + sum(buffer["bytes"] for buffer in plan["buffers"].values())
     return KilnError(
         f"{description} has too little free memory: the model needs {-(-needed // 10**6):,} MB, and "
         f"{free // 10**6:,} MB is free. Compile it with a shorter --context or a smaller --quant."
@@ -40,8 +40,9 @@ def _choose(gpu: Gpu, plan: Plan, budget: float | None) -> dict[str, Outcome]:
     if budget is not None:
         return Tuner(gpu, plan, budget).choose()
     outcomes = recall(gpu, plan)
-    if outcomes is None:
+    if len(outcomes) < len(plan["choices"]):
         # A software adapter would spend the budget on a launch or two.
-        outcomes = Tuner(gpu, plan, 0 if gpu.software else BUDGET_SECONDS).choose()
-        remember(gpu, plan, outcomes)
+        tuner = Tuner(gpu, plan, 0 if gpu.software else BUDGET_SECONDS)
+        outcomes |= tuner.choose(outcomes)
+        remember(gpu, plan, {name: outcome for name, outcome in outcomes.items() if name not in tuner.hurried})
     return outcomes

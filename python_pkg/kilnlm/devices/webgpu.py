@@ -78,6 +78,8 @@ def features_of(adapter: Any) -> frozenset[str]:
 
 class WebGpuDevice:
     asynchronous = True
+    # Its times include submitting and waiting.
+    sample_seconds = 0.004
 
     def __init__(self, plan: Plan, tensors: Tensors, target: str = "webgpu", budget: float | None = None) -> None:
         adapter = find_adapter(target)

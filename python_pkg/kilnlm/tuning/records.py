@@ -23,16 +23,16 @@ def remember(gpu: Gpu, plan: Plan, outcomes: dict[str, Outcome]) -> None:
     keep(_path(gpu, plan), json_bytes(Record(device=gpu.identity, choices=outcomes)))
 
 
-def recall(gpu: Gpu, plan: Plan) -> dict[str, Outcome] | None:
-    """Nothing, unless there is a record that makes sense for this plan and device."""
-    record = _read(_path(gpu, plan))
-    if record is None or record["choices"].keys() != plan["choices"].keys():
-        return None
-    for name, outcome in record["choices"].items():
+def recall(gpu: Gpu, plan: Plan) -> dict[str, Outcome]:
+    """The remembered outcomes that make sense for this plan and device."""
+
+    def sound(name: str, outcome: Outcome) -> bool:
         allowed = {variant["name"] for variant in usable(plan["choices"][name], gpu)}.difference(outcome["wrong"])
-        if outcome["variant"] not in allowed:
-            return None
-    return record["choices"]
+        return outcome["variant"] in allowed
+
+    record = _read(_path(gpu, plan))
+    outcomes = record["choices"].items() if record else ()
+    return {name: outcome for name, outcome in outcomes if name in plan["choices"] and sound(name, outcome)}
 
 
 def records_of(plan: Plan) -> list[Record]:

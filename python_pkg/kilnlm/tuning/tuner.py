@@ -1,7 +1,7 @@
 """Checks and times a plan's variants in its own buffers, before they hold any weights."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import cycle, islice
 from time import perf_counter
 from typing import TypedDict
@@ -14,8 +14,6 @@ from kilnlm.tuning.check import Checker
 from kilnlm.tuning.variants import Roles, kernels_of, launches_of, uses_of
 
 ROUNDS = 3
-# Long enough to hide the cost of submitting and waiting.
-SAMPLE_SECONDS = 0.004
 # A launch that takes this long is timed once.
 LONG_SECONDS = 0.03
 MAX_REPEATS = 256
@@ -45,16 +43,23 @@ class Tuner:
         self._deadline = 0.0
         self._touched = set[str]()
         self._refusals: dict[str, str] = {}
+        self.hurried = set[str]()
+        """The choices that the budget cut short, and that another load should make again."""
 
-    def choose(self) -> dict[str, Outcome]:
-        choices = self._plan["choices"]
+    def choose(self, settled: Collection[str] = ()) -> dict[str, Outcome]:
+        choices = {name: choice for name, choice in self._plan["choices"].items() if name not in settled}
         # All at once, which lets them compile in parallel. The budget does not cover that.
         self._load(
             [each for choice in choices.values() for each in usable(choice, self._gpu)[: None if self._budget else 1]]
         )
         self._deadline = perf_counter() + self._budget
+        outcomes: dict[str, Outcome] = {}
         # Decoding first, since it matters most and is quickest to time.
-        outcomes = {name: self._settle(name) for name in sorted(choices, key=lambda name: choices[name]["rows"])}
+        for name in sorted(choices, key=lambda name: choices[name]["rows"]):
+            outcomes[name] = self._settle(name)
+            # The first had the whole budget, so it would do no better next time.
+            if self._budget and self._late() and len(outcomes) > 1:
+                self.hurried.add(name)
         # A wrong variant may have left values that are not numbers. Weights are about to be overwritten anyway.
         for name in sorted(self._touched):
             if not self._plan["buffers"][name]["tensors"]:
@@ -99,8 +104,8 @@ class Tuner:
         # Twice, because one short launch's time is mostly the wait for it.
         for _ in range(2):
             if seconds < LONG_SECONDS and not self._late():
-                seconds = max(sample(variants[0]["name"], repeats), SAMPLE_SECONDS / MAX_REPEATS)
-                repeats = max(round(SAMPLE_SECONDS / seconds), 1)
+                seconds = max(sample(variants[0]["name"], repeats), self._gpu.sample_seconds / MAX_REPEATS)
+                repeats = max(round(self._gpu.sample_seconds / seconds), 1)
         times: dict[str, list[float]] = {}
         for name in list(bound) * (ROUNDS if seconds < LONG_SECONDS else 1):
             if not self._late():

@@ -15,11 +15,13 @@ export async function chooseVariants(gpu: Gpu, plan: Plan, digest: string): Prom
   // Only a key: nothing is fetched from it. The Cache API is the simplest store that a worker has.
   const query = new URLSearchParams({ plan: digest, device: gpu.identity, features: [...gpu.features].join() });
   const key = `https://kilnlm.invalid/?${query}`;
-  const recalled = await recall(gpu, plan, key).catch(() => undefined);
-  if (recalled) return recalled;
+  const recalled: Outcomes = await recall(gpu, plan, key).catch(() => ({}));
+  if (Object.keys(recalled).length === Object.keys(plan.choices).length) return recalled;
   // A software adapter would spend the budget on a launch or two.
-  const outcomes = await new Tuner(gpu, plan, gpu.software ? 0 : BUDGET_SECONDS).choose();
-  await remember(key, outcomes).catch(() => {});
+  const tuner = new Tuner(gpu, plan, gpu.software ? 0 : BUDGET_SECONDS);
+  const outcomes = { ...recalled, ...(await tuner.choose(recalled)) };
+  const finished = Object.entries(outcomes).filter(([name]) => !tuner.hurried.has(name));
+  await remember(key, Object.fromEntries(finished)).catch(() => {});
   return outcomes;
 }
 
@@ -27,14 +29,12 @@ async function remember(key: string, outcomes: Outcomes): Promise<void> {
   await (await caches.open(CACHE)).put(key, Response.json(outcomes));
 }
 
-/** Nothing, or a rejection, unless there is a record that makes sense for this plan and device. */
-async function recall(gpu: Gpu, plan: Plan, key: string): Promise<Outcomes | undefined> {
+/** The remembered outcomes that make sense for this plan and device. Rejects if there is no readable record. */
+async function recall(gpu: Gpu, plan: Plan, key: string): Promise<Outcomes> {
   const outcomes: Outcomes = await (await caches.match(key, { cacheName: CACHE }))?.json();
-  const choices = Object.entries(plan.choices ?? {});
-  const sound = choices.every(([name, choice]) =>
-    usable(choice, gpu).some(
-      (each) => each.name === outcomes[name]?.variant && !outcomes[name].wrong.includes(each.name),
-    ),
-  );
-  return sound && Object.keys(outcomes).length === choices.length ? outcomes : undefined;
+  const sound = Object.entries(outcomes).filter(([name, { variant, wrong }]) => {
+    const choice = plan.choices?.[name];
+    return choice && usable(choice, gpu).some((each) => each.name === variant) && !wrong.includes(variant);
+  });
+  return Object.fromEntries(sound);
 }

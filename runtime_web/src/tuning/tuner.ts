@@ -33,6 +33,8 @@ export function usable(choice: Choice, gpu: Gpu): Variant[] {
 
 /** `budget` is the seconds for checking and timing. Past it, a choice takes its first variant that is right. */
 export class Tuner {
+  /** The choices that the budget cut short, and that another load should make again. */
+  readonly hurried = new Set<string>();
   readonly #touched = new Set<string>();
   #deadline = 0;
 
@@ -43,15 +45,21 @@ export class Tuner {
     private readonly now = () => performance.now() / 1000,
   ) {}
 
-  async choose(): Promise<Record<string, Outcome>> {
+  async choose(settled: Record<string, Outcome> = {}): Promise<Record<string, Outcome>> {
     // Decoding first, since it matters most and is quickest to time.
-    const choices = Object.entries(this.plan.choices ?? {}).sort(([, a], [, b]) => a.rows - b.rows);
+    const choices = Object.entries(this.plan.choices ?? {})
+      .filter(([name]) => !Object.hasOwn(settled, name))
+      .sort(([, a], [, b]) => a.rows - b.rows);
     // All at once, which lets them compile in parallel. The budget does not cover that.
     const wanted = choices.flatMap(([, choice]) => usable(choice, this.gpu).slice(0, this.budget ? undefined : 1));
     await Promise.all(wanted.map((variant) => this.gpu.load(variant.launches)));
     this.#deadline = this.now() + this.budget;
     const outcomes: Record<string, Outcome> = {};
-    for (const [name, choice] of choices) outcomes[name] = await this.#settle(name, choice);
+    for (const [index, [name, choice]] of choices.entries()) {
+      outcomes[name] = await this.#settle(name, choice);
+      // The first had the whole budget, so it would do no better next time.
+      if (this.budget && this.#late() && index) this.hurried.add(name);
+    }
     // A wrong variant may have left values that are not numbers. Weights are about to be overwritten anyway.
     for (const name of this.#touched) if (!this.plan.buffers[name]?.tensors.length) this.gpu.clear(name);
     return outcomes;

@@ -13,9 +13,15 @@ OLDEST_ARCHITECTURE = 75
 OLDEST_DRIVER = 13000
 
 
+class OutOfMemoryError(KilnError):
+    pass
+
+
 def checked(result: tuple[Any, ...]) -> Any:
     """Every binding returns its status first, and then any outputs."""
     status, *outputs = result
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise OutOfMemoryError("The GPU has run out of memory.")
     if status:
         raise KilnError(f"The CUDA driver failed: {status.name}.")
     return outputs[0] if len(outputs) == 1 else outputs

@@ -17,8 +17,17 @@ class CompileError(Exception):
     pass
 
 
+def compiler_version() -> str:
+    try:
+        _, major, minor = nvrtc.nvrtcVersion()
+    except RuntimeError as error:
+        raise NoDeviceError('NVRTC was not found. It comes with: pip install "kilnlm[cuda]".') from error
+    return f"NVRTC {major}.{minor}"
+
+
 def cached_cubin(source: str, architecture: int) -> bytes:
-    path = cache_folder() / "cuda" / f"sm_{architecture}-{hashlib.sha256(source.encode()).hexdigest()[:32]}"
+    key = hashlib.sha256(repr((source, OPTIONS, compiler_version())).encode()).hexdigest()[:32]
+    path = cache_folder() / "cuda" / f"sm_{architecture}-{key}"
     with contextlib.suppress(OSError):
         content = path.read_bytes()
         # The driver is not told a cubin's size, so a damaged one could crash it.
@@ -31,10 +40,7 @@ def cached_cubin(source: str, architecture: int) -> bytes:
 
 def compile_cubin(source: str, architecture: int) -> tuple[bytes, str]:
     """The machine code, and the assembler's report of its registers and memory."""
-    try:
-        _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
-    except RuntimeError as error:
-        raise NoDeviceError('NVRTC was not found. It comes with: pip install "kilnlm[cuda]".') from error
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
         options = [f"--gpu-architecture=sm_{architecture}".encode(), *OPTIONS]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)

@@ -6,34 +6,24 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
 from numpy.typing import NDArray
 
 from kilnlm.devices.base import Call, Tensors
-from kilnlm.devices.cuda.card import Card, checked, find_card
-from kilnlm.devices.cuda.cubins import CompileError, cached_cubin
+from kilnlm.devices.cuda.card import Card, OutOfMemoryError, checked, find_card
+from kilnlm.devices.cuda.cubins import CompileError, cached_cubin, compiler_version
+from kilnlm.devices.cuda.graphs import Node, build_graph
+from kilnlm.devices.cuda.staging import Staging
 from kilnlm.devices.startup import start, too_little_memory
 from kilnlm.plan import STATE, Kernel, Launch, Plan, Program, Stage
 
 ALIGNMENT = 256
-# From this architecture a launch may start before the last one ends. Kernels wait for their inputs themselves.
 OVERLAPPING_ARCHITECTURE = 90
-# A read stays valid while two more are queued.
-STAGING_BUFFERS = 3
-
-
-class _Staging(NamedTuple):
-    address: int
-    size: int
-    copied: Any
-
-    def free(self) -> None:
-        driver.cuEventSynchronize(self.copied)
-        driver.cuEventDestroy(self.copied)
-        driver.cuMemFreeHost(self.address)
+# Left free for the kernels' code and the graphs.
+HEADROOM = 64 * 10**6
 
 
 class CudaDevice:
@@ -41,17 +31,22 @@ class CudaDevice:
     asynchronous = True
     software = False
     features = frozenset[str]()
+    # The GPU keeps the time itself.
+    sample_seconds = 0.0005
 
     def __init__(self, plan: Plan, tensors: Tensors, budget: float | None = None) -> None:
         self._card = card = find_card()
-        self.description, self.identity = card.name, f"{card.name}, {card.driver}"
+        self.description, self.identity = card.name, f"{card.name}, {card.driver}, {compiler_version()}"
         self._sizes = {name: buffer["bytes"] for name, buffer in plan["buffers"].items()}
         self._functions: dict[str, tuple[Any, int]] = {}
         self._programs: Mapping[Stage, Sequence[Program]] = {}
         self._graphs: dict[tuple[Call, ...], Any] = {}
-        self._staging: dict[str, list[_Staging]] = {}
-        self._owned = ExitStack()
-        self._context = checked(driver.cuDevicePrimaryCtxRetain(card.handle))
+        self._staging, self._owned = Staging(), ExitStack()
+        try:
+            self._context = checked(driver.cuDevicePrimaryCtxRetain(card.handle))
+        except OutOfMemoryError as error:
+            # Even the context did not fit.
+            raise too_little_memory(self.description, plan, 0, HEADROOM) from error
         # A model that is dropped without being closed gives its memory back too.
         self._release = weakref.finalize(self, _release, card, self._context, self._owned, self._staging)
         try:
@@ -70,18 +65,18 @@ class CudaDevice:
         key = tuple(call._replace(rows=1 << (call.rows - 1).bit_length()) for call in calls)
         with self._current():
             if key not in self._graphs:
-                graph = self._capture((self._programs[stage][index]["launches"], rows) for stage, index, rows in key)
+                graph = self._graph((self._programs[stage][index]["launches"], rows) for stage, index, rows in key)
                 self._graphs[key] = graph
                 self._owned.callback(driver.cuGraphExecDestroy, graph)
-            self.write(STATE, 0, state.view(np.uint8))
+            self._send_state(state)
             checked(driver.cuGraphLaunch(self._graphs[key], self._stream))
 
     def run(self, state: NDArray[np.int32], launches: Sequence[Launch], rows: int) -> float:
         before, after = self._timers
         with self._current(), ExitStack() as stack:
-            graph = self._capture([(launches, rows)])
+            graph = self._graph([(launches, rows)])
             stack.callback(driver.cuGraphExecDestroy, graph)
-            self.write(STATE, 0, state.view(np.uint8))
+            self._send_state(state)
             checked(driver.cuEventRecord(before, self._stream))
             checked(driver.cuGraphLaunch(graph, self._stream))
             checked(driver.cuEventRecord(after, self._stream))
@@ -113,13 +108,13 @@ class CudaDevice:
         self._programs = stages
         self._graphs.clear()
         with self._current():
-            _drop(self._staging)
+            self._staging.close()
 
     def write(self, buffer: str, offset: int, data: NDArray[np.uint8]) -> None:
-        # The driver has taken its copy of pageable memory by the time that this returns.
         with self._current():
             address = self._addresses[buffer] + offset
             checked(driver.cuMemcpyHtoDAsync(address, data.ctypes.data, data.nbytes, self._stream))
+            checked(driver.cuStreamSynchronize(self._stream))
 
     def clear(self, buffer: str) -> None:
         with self._current():
@@ -127,20 +122,14 @@ class CudaDevice:
 
     def read(self, buffer: str, size: int) -> Callable[[], bytes]:
         with self._current():
-            ring = self._staging.setdefault(buffer, [])
-            if len(ring) == STAGING_BUFFERS and ring[0].size < size:
-                ring.pop(0).free()
-            if len(ring) < STAGING_BUFFERS:
-                copied = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-                ring.insert(0, _Staging(int(checked(driver.cuMemAllocHost(size))), size, copied))
-            ring.append(staging := ring.pop(0))
-            checked(driver.cuMemcpyDtoHAsync(staging.address, self._addresses[buffer], size, self._stream))
-            checked(driver.cuEventRecord(staging.copied, self._stream))
+            area = self._staging.take(f"reading {buffer}", size)
+            checked(driver.cuMemcpyDtoHAsync(area.address, self._addresses[buffer], size, self._stream))
+            checked(driver.cuEventRecord(area.copied, self._stream))
 
         def wait() -> bytes:
             with self._current():
-                checked(driver.cuEventSynchronize(staging.copied))
-            return ctypes.string_at(staging.address, size)
+                area.wait()
+            return ctypes.string_at(area.address, size)
 
         return wait
 
@@ -159,40 +148,35 @@ class CudaDevice:
         offsets, total = {}, 0
         for name, size in self._sizes.items():
             offsets[name], total = total, total + -(-size // ALIGNMENT) * ALIGNMENT
-        result = driver.cuMemAlloc(total)
-        if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise too_little_memory(self.description, plan, checked(driver.cuMemGetInfo())[0])
-        base = int(self._own(result, driver.cuMemFree))
+        free, _ = checked(driver.cuMemGetInfo())
+        try:
+            # On a Jetson the free figure leaves out memory that the system would give up, so only trying can tell.
+            spare = checked(driver.cuMemAlloc(HEADROOM))
+            try:
+                base = int(self._own(driver.cuMemAlloc(total), driver.cuMemFree))
+            finally:
+                driver.cuMemFree(spare)
+        except OutOfMemoryError as error:
+            raise too_little_memory(self.description, plan, free, HEADROOM) from error
         checked(driver.cuMemsetD8Async(base, 0, total, self._stream))
         return {name: base + offset for name, offset in offsets.items()}
 
-    def _capture(self, work: Iterable[tuple[Sequence[Launch], int]]) -> Any:
-        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-        config = driver.CUlaunchConfig()
-        config.hStream, config.gridDimZ, config.blockDimY, config.blockDimZ = self._stream, 1, 1, 1
-        if self._card.architecture >= OVERLAPPING_ARCHITECTURE:
-            overlap = driver.CUlaunchAttribute()
-            overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            overlap.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [overlap], 1
-        checked(driver.cuStreamBeginCapture(self._stream, mode))
-        try:
-            for launches, rows in work:
-                for launch in launches:
-                    function, config.blockDimX = self._functions[launch["kernel"]]
-                    config.gridDimX, config.gridDimY = launch["groups"], -(-rows // launch["rows_per_group"])
-                    addresses = tuple(self._addresses[name] for name in launch["buffers"])
-                    arguments = addresses, (ctypes.c_void_p,) * len(addresses)
-                    checked(driver.cuLaunchKernelEx(config, function, arguments, 0))
-        finally:
-            ended = driver.cuStreamEndCapture(self._stream)
-        graph = checked(ended)
-        try:
-            executable = checked(driver.cuGraphInstantiate(graph, 0))
-        finally:
-            driver.cuGraphDestroy(graph)
-        checked(driver.cuGraphUpload(executable, self._stream))
-        return executable
+    def _send_state(self, state: NDArray[np.int32]) -> None:
+        area = self._staging.take("writing the state", state.nbytes)
+        ctypes.memmove(area.address, state.ctypes.data, state.nbytes)
+        checked(driver.cuMemcpyHtoDAsync(self._addresses[STATE], area.address, state.nbytes, self._stream))
+        checked(driver.cuEventRecord(area.copied, self._stream))
+
+    def _graph(self, work: Iterable[tuple[Sequence[Launch], int]]) -> Any:
+        def node(launch: Launch, rows: int) -> Node:
+            function, threads = self._functions[launch["kernel"]]
+            grid = launch["groups"], -(-rows // launch["rows_per_group"])
+            return Node(function, threads, grid, tuple(self._addresses[name] for name in launch["buffers"]))
+
+        nodes = (node(launch, rows) for launches, rows in work for launch in launches)
+        graph = build_graph(nodes, self._card.architecture >= OVERLAPPING_ARCHITECTURE)
+        checked(driver.cuGraphUpload(graph, self._stream))
+        return graph
 
 
 @contextmanager
@@ -205,17 +189,11 @@ def _current(context: Any) -> Iterator[None]:
         driver.cuCtxPopCurrent()
 
 
-def _release(card: Card, context: Any, owned: ExitStack, rings: dict[str, list[_Staging]]) -> None:
+def _release(card: Card, context: Any, owned: ExitStack, staging: Staging) -> None:
     # Statuses are ignored: after a fault every call repeats it, and the rest still has to be released.
     driver.cuCtxPushCurrent(context)
     driver.cuCtxSynchronize()
-    _drop(rings)
+    staging.close()
     owned.close()
     driver.cuCtxPopCurrent()
     driver.cuDevicePrimaryCtxRelease(card.handle)
-
-
-def _drop(rings: dict[str, list[_Staging]]) -> None:
-    while rings:
-        for staging in rings.popitem()[1]:
-            staging.free()
