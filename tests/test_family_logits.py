@@ -70,7 +70,7 @@ def test_logits_match_in_prefill_and_decoding(checkpoint, tmp_path, name, device
     expected = logits_of(reference, IDS)
     close = functools.partial(np.testing.assert_allclose, rtol=0, atol=TOLERANCE * np.abs(expected).max())
     artifact = compile_model(checkpoint(name), tmp_path / "out", quant="f16", targets=[device])
-    with kilnlm.load(artifact.folder, device=device) as model:
+    with kilnlm.load(artifact.folder, device=device, portable=True) as model:
         close(model.logits(IDS), expected)
         # Single tokens past the ring's end; a short way back; too far back; and across the switch and back again.
         for end in 617, 618, 619, 610, 50, SWITCH, SWITCH + 1, SWITCH + 2, SWITCH - 1:

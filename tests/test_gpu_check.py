@@ -29,7 +29,7 @@ def test_it_checks_and_times_a_model(folder):
     done = run(folder)
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(r"depth 3: prefill [\d,]+ tok/s, decode [\d,.]+ tok/s, \d+% of the bandwidth", done.stdout)
-    for text in "qkv/1 ", "%: right", "dlight f32", "3 parts passed":
+    for text in "qkv.q4/1 ", "%: right", "dlight f32", "3 parts passed":
         assert text in done.stdout
 
 

@@ -17,7 +17,7 @@ from kilnlm_compile.graph import Kernel
 from kilnlm_compile.kernels.state import state_layout
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.suite import stock_comparison
-from kilnlm_compile.targets import build_target, cuda, webgpu
+from kilnlm_compile.targets import build_target, cuda, wgsl
 from kilnlm_compile.weights import describe_weights
 
 HERE = Path(__file__).parent
@@ -30,7 +30,11 @@ SHAPES = {
     "SmolLM2-135M": (49152, 576, 1536, 30, 9, 3, 64, True),
 }
 FULL = {
-    "models": [*((name, shape, Q4) for name, shape in SHAPES.items()), ("Mistral-7B", SHAPES["Mistral-7B"], F16)],
+    "models": [
+        (name, shape, format)
+        for name, shape in SHAPES.items()
+        for format in ((Q4, F16) if name == "Mistral-7B" else (Q4,))
+    ],
     "work": {"prompt_tokens": 2048, "tokens": 128, "depths": [0, 4096], "checked_tokens": [130, 33, 5]},
     "stream_bytes": (8, 2**27),
 }
@@ -70,7 +74,7 @@ def stream_plan(target, count, size):
     if target == "cuda":
         kernel = cuda.build_kernel("stream", Kernel(cuda.Launched(template, None), bindings))
     else:
-        kernel = webgpu.build_kernel("stream", Kernel(template, bindings))
+        kernel = wgsl.build_kernel("stream", Kernel(template, bindings))
     names = [f"data.{index}" for index in range(count)]
     buffers = {name: {"bytes": size, "tensors": [name]} for name in names}
     buffers |= {name: {"bytes": 4 * (layout["pages_at"] + 4), "tensors": []} for name in bindings[1:]}

@@ -11,17 +11,9 @@ from kilnlm_compile.operators import Bounds, Operators
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.targets import wgsl_variants
 from kilnlm_compile.targets.wgsl import build_kernel
-from kilnlm_compile.targets.wgsl_variants import (
-    FEW_TOKENS,
-    SHORT_CONTEXT,
-    SOME_TOKENS,
-    portable_attention,
-    portable_product,
-)
+from kilnlm_compile.targets.wgsl_variants import FEW_TOKENS, SHORT_CONTEXT, SOME_TOKENS
 from kilnlm_compile.variants import Product, Variant
 from kilnlm_compile.weights import Weights
-
-__all__ = ["FEW_TOKENS", "SHORT_CONTEXT", "SOME_TOKENS", "build", "portable_attention", "portable_product"]
 
 MAX_BINDING_BYTES = 128 * 2**20
 # Most native drivers bind this much. The runtime refuses a cache that is too large for its own.

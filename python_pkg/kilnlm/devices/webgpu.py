@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import wgpu
 from numpy.typing import NDArray
+from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 from kilnlm.devices.base import Call, NoDeviceError, Tensors
 from kilnlm.devices.startup import start, too_little_memory
@@ -208,9 +209,11 @@ class WebGpuDevice:
         compute = encoder.begin_compute_pass()
         for launches, rows in work:
             for pipeline, bind_group, launch in launches:
-                compute.set_pipeline(pipeline)
-                compute.set_bind_group(0, bind_group)
-                compute.dispatch_workgroups(launch["groups"], -(-rows // launch["rows_per_group"]))
+                # wgpu's methods would double the host's time, which bounds a small model. `finish` reports any error.
+                handle, blocks = compute._internal, -(-rows // launch["rows_per_group"])
+                lib.wgpuComputePassEncoderSetPipeline(handle, pipeline._internal)
+                lib.wgpuComputePassEncoderSetBindGroup(handle, 0, bind_group._internal, 0, ffi.NULL)
+                lib.wgpuComputePassEncoderDispatchWorkgroups(handle, launch["groups"], blocks, 1)
                 if launch.get("ends_submit"):
                     compute.end()
                     yield encoder.finish()
