@@ -150,7 +150,7 @@ class CudaDevice:
             offsets[name], total = total, total + -(-size // ALIGNMENT) * ALIGNMENT
         free, _ = checked(driver.cuMemGetInfo())
         try:
-            # On a Jetson the free figure leaves out memory that the system would give up, so only trying can tell.
+            # The free figure is only for the message: the driver does not promise that it is what can be had.
             spare = checked(driver.cuMemAlloc(HEADROOM))
             try:
                 base = int(self._own(driver.cuMemAlloc(total), driver.cuMemFree))
