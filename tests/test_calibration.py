@@ -23,7 +23,7 @@ from kilnlm_compile.formats import Q3, Q4, Q5
 from kilnlm_compile.mapping import map_tensors
 from kilnlm_compile.pipeline import compile_model
 from kilnlm_compile.quantize import Feedback, quantize
-from kilnlm_compile.rounding import HADAMARD, Evidence, Rounding
+from kilnlm_compile.rounding import ROTATION, Evidence, Rounding
 from kilnlm_compile.source import locate
 from kilnlm_compile.weights import describe_weights
 
@@ -140,7 +140,7 @@ def test_calibration_at_least_halves_the_error_of_a_product(seed):
     inputs, matrix = correlated_inputs(rng, 128), rng.standard_normal((64, 128), np.float32)
     seen, unseen = np.split(inputs, 2)
     rounding = Rounding.rotating(Q4, [matrix], Evidence(len(seen), seen.T @ seen / len(seen)))
-    rotated = ((unseen * rounding.input_gain()).reshape(-1, 32) @ np.sign(HADAMARD)).reshape(unseen.shape)
+    rotated = ((unseen * rounding.input_gain()).reshape(-1, 32) @ np.sign(ROTATION)).reshape(unseen.shape)
     rounded = rounding.apply(matrix, range(64))
     calibrated, plain = rotated @ rounded.values().T, unseen @ quantize(matrix, Q4).values().T
     np.testing.assert_allclose(unseen @ rounding.restore(rounded).T, calibrated, atol=0.01)

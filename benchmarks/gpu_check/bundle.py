@@ -3,7 +3,6 @@
 import argparse
 import gzip
 import json
-import pickle
 import shutil
 import subprocess
 import sys
@@ -139,7 +138,7 @@ def carry_tests_and_packages(folder, devices, python_version):
     for target in devices:
         if target != "cpu":
             cases = cuda_cases.bundle() if target == "cuda" else kernel_cases.bundle("webgpu") | {"target": target}
-            (folder / f"{target}.bundle").write_bytes(gzip.compress(pickle.dumps(cases), 1))
+            kernel_cases.write_bundle(target, folder, cases)
     shutil.copy(ROOT / "tests" / "kernels" / "kernel_runner.py", folder)
     shutil.copytree(ROOT / "python_pkg" / "kilnlm", folder / "kilnlm", ignore=shutil.ignore_patterns("web", "*.pyc"))
     wanted = [f"{name}=={version(name)}" for name in CARRIED_PACKAGES]

@@ -1,6 +1,5 @@
 """Keeps compiled checkpoints in the user's cache folder, for commands that take a model in place of an artifact."""
 
-import hashlib
 import platform
 import shutil
 from importlib.metadata import version
@@ -11,7 +10,7 @@ import kilnlm
 from kilnlm.artifact import Artifact
 from kilnlm.devices import may_have_gpu
 from kilnlm.errors import KilnError
-from kilnlm.user_cache import cache_folder
+from kilnlm.user_cache import cache_folder, digest
 from kilnlm_compile import progress
 from kilnlm_compile.pipeline import compile_model
 from kilnlm_compile.readers.base import Source
@@ -26,7 +25,7 @@ def compile_cached(model: str, quant: str | None, device: str = "auto") -> Path:
     """The model's artifact in this format, compiled unless this compiler has seen these very files."""
     source, targets = locate(model), _targets(device)
     # Machines of different kinds may share a home folder.
-    slot = cache_folder() / _digest(
+    slot = cache_folder() / digest(
         source.files.hub_id or source.files.folder.resolve(),
         source.name,
         quant,
@@ -34,7 +33,7 @@ def compile_cached(model: str, quant: str | None, device: str = "auto") -> Path:
         platform.system(),
         platform.machine(),
     )
-    folder = slot / _digest(_compiler_state(), _checkpoint_state(source)) / source.name
+    folder = slot / digest(_compiler_state(), _checkpoint_state(source)) / source.name
     try:
         Artifact.open(folder)
     except KilnError:
@@ -66,7 +65,3 @@ def _compiler_state() -> object:
     sources = [path.read_bytes() for package in packages for path in sorted(package.rglob("*.py"))]
     sources += [path.read_bytes() for path in sorted(templates_folder().iterdir())]
     return sources, [version(name) for name in TOOLCHAIN]
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

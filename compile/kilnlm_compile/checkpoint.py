@@ -1,7 +1,8 @@
 """A checkpoint's tensors under transformers' names, read a few rows at a time, whatever the format of their files."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,10 @@ class StoredTensor:
 
         coded = self.coded and Codes(self.coded.format, self.coded.codes.select(rows), self.coded.scales.select(rows))
         return replace(self, shape=(len(rows), *self.shape[1:]), load=load, coded=coded)
+
+    def split(self, counts: Iterable[int]) -> list["StoredTensor"]:
+        """Into runs of rows of these sizes."""
+        return [self.select(np.arange(*ends)) for ends in pairwise(accumulate(counts, initial=0))]
 
     def plus(self, addend: Loader) -> "StoredTensor":
         return replace(self, load=lambda start, stop: self.read(start, stop) + addend(start, stop), coded=None)

@@ -11,6 +11,8 @@ GROUP = 32
 CHUNKS = GROUP // 4
 TILE = 16
 ROW_MULTIPLE = 64
+# Sylvester's, unscaled, as the kernels apply it to a group.
+HADAMARD = (-1.0) ** np.bitwise_count(np.arange(GROUP)[:, None] & np.arange(GROUP))
 MAX_HALF = float(np.finfo(np.float16).max)
 
 

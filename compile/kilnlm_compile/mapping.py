@@ -67,9 +67,7 @@ def map_tensors(checkpoint: Checkpoint, spec: Spec, weights: Weights) -> Origins
         if not spec.joined_matrices:
             return [checkpoint.take(f"{prefix}.{name}_proj.weight", count, hidden) for name, count in rows.items()]
         # Apart, so that a strip with rows of two parts does not read all that lies between them.
-        *starts, end = np.cumsum(list(rows.values())).tolist()
-        whole = checkpoint.take(f"{prefix}.{joined}_proj.weight", end, hidden)
-        return [whole.select(part) for part in np.split(np.arange(end), starts)]
+        return checkpoint.take(f"{prefix}.{joined}_proj.weight", sum(rows.values()), hidden).split(rows.values())
 
     origins = Origins(_rope_tables(spec, weights), _vocabulary_matrices(checkpoint, spec, weights, root))
     matrices, vectors = origins.matrices, origins.vectors

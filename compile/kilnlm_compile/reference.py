@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from kilnlm import plan
 from kilnlm.tuning.check import fill_words
-from kilnlm_compile.formats import GROUP, TILE, Quantized
+from kilnlm_compile.formats import GROUP, HADAMARD, TILE, Quantized
 from kilnlm_compile.kernels.epilogues import Residual, RotateAndCache, Store, SwiGlu
 from kilnlm_compile.kernels.state import PAGE, Heads
 from kilnlm_compile.kernels.vectors import LOG2_E
@@ -27,7 +27,6 @@ LEEWAY = 0.04
 WEIGHT_BITS = 0x8FFF8FFF, 0x20002000
 # From a half to two, either sign.
 CACHE_BITS = 0x87FF87FF, 0x38003800
-HADAMARD = (-1.0) ** np.bitwise_count(np.arange(GROUP)[:, None] & np.arange(GROUP))
 
 
 @dataclass(frozen=True)

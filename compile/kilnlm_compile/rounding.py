@@ -10,11 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kilnlm_compile.formats import GROUP, Format, Quantized
+from kilnlm_compile.formats import GROUP, HADAMARD, Format, Quantized
 from kilnlm_compile.quantize import Feedback, Floats, quantize
 
-_INDICES = np.arange(GROUP)
-HADAMARD = ((-1.0) ** np.bitwise_count(_INDICES[:, None] & _INDICES) / GROUP**0.5).astype(np.float32)
+ROTATION = (HADAMARD / GROUP**0.5).astype(np.float32)
 # Added to the moments' diagonal as a share of its median, for directions that the text happened not to use.
 DAMPING = 0.1
 # Little of the residual stream's error can be told from one matrix's input, so that fit is damped this many times more.
@@ -107,7 +106,7 @@ def _relative(sizes: np.ndarray) -> np.ndarray:
 
 
 def _rotate(rows: np.ndarray) -> np.ndarray:
-    return np.reshape(rows.reshape(-1, GROUP) @ HADAMARD, rows.shape)
+    return np.reshape(rows.reshape(-1, GROUP) @ ROTATION, rows.shape)
 
 
 def _damped(moments: np.ndarray, share: float) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The user's cache folder. Everything in it can be made again."""
 
 import contextlib
+import hashlib
 import os
 import tempfile
 from pathlib import Path
@@ -10,6 +11,11 @@ from platformdirs import user_cache_path
 
 def cache_folder() -> Path:
     return Path(os.environ.get("KILNLM_CACHE") or user_cache_path("kilnlm", appauthor=False))
+
+
+def digest(*parts: object) -> str:
+    """A name in the cache for what depends on these plain values."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def keep(path: Path, content: bytes) -> None:

@@ -1,6 +1,6 @@
 """What attention kernels share: the walk over a block's sequences, the mask, and splitting the context."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
@@ -47,6 +47,13 @@ def chunk_range(
     return k.let(least(first + split * share, end)), k.let(least(first + (split + 1) * share, end))
 
 
+def to_common_top(k: Builder, summaries: Sequence[Expr]) -> tuple[Expr, list[Expr], Expr]:
+    """From each part's top score and weight: the top of all, what each part is multiplied by, and their weight."""
+    top = k.let(reduce(greatest, (lane(summary, 0) for summary in summaries)))
+    fades = [k.let(k.exp2(lane(summary, 0) - top)) for summary in summaries]
+    return top, fades, total(lane(summary, 1) * fade for summary, fade in zip(summaries, fades, strict=True))
+
+
 @dataclass(frozen=True)
 class Merge:
     """Joins the splits of each head. A split's record is its unnormalised output, its top score and its weight."""
@@ -73,9 +80,8 @@ class Merge:
         vectors = self.heads.dim // 4
         records = [k.let(self.record_at(k.block, k.group, split, 4)) for split in range(self.splits)]
         summaries = [k.let(partial[record + vectors]) for record in records]
-        top = k.let(reduce(greatest, (lane(summary, 0) for summary in summaries)))
-        factors = [k.let(k.exp2(lane(summary, 0) - top)) for summary in summaries]
-        scale = k.let(1.0 / total(lane(s, 1) * factor for s, factor in zip(summaries, factors, strict=True)))
+        _, factors, weight = to_common_top(k, summaries)
+        scale = k.let(1.0 / weight)
         with k.spread(vectors) as index:
             value = total(partial[record + index] * factor for record, factor in zip(records, factors, strict=True))
             out[(k.block * self.heads.queries + k.group) * vectors + index] = value * scale

@@ -1,7 +1,8 @@
 """The description of a fused matrix product, and the plain way to read its weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import add
 
 from tvm import tirx
 
@@ -9,7 +10,18 @@ from kilnlm.plan import Stage
 from kilnlm_compile.formats import F16, GROUP, Format
 from kilnlm_compile.kernels.builder import Builder
 from kilnlm_compile.kernels.epilogues import Epilogue
-from kilnlm_compile.kernels.vectors import Expr, convert, join, lane, lanes_of, pick, splat, unsigned
+from kilnlm_compile.kernels.vectors import (
+    Expr,
+    convert,
+    join,
+    lane,
+    lanes_of,
+    pick,
+    select,
+    splat,
+    unsigned,
+    vector_type,
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +64,15 @@ def norm_factor(squares: Expr, count: int, eps: float) -> Expr:
     return 1.0 / tirx.sqrt(squares * (1 / count) + eps)
 
 
+def row_norm_factor(k: Builder, start: Expr, width: int, eps: float) -> Expr:
+    """For the row of `x` that starts at that vector. The group's threads share the work, and all get the result."""
+    squares = k.zeros(k.lanes)
+    with k.spread(width // k.lanes) as index:
+        value = k.let(k.buffer("x", vector_type("float32", k.lanes))[start + index])
+        squares.value += value * value
+    return k.let(norm_factor(k.reduce((add, squares.value))[0], width, eps))
+
+
 def hadamard(k: Builder, vectors: Sequence[Expr]) -> list[Expr]:
     """Sylvester's transform, unscaled, of the vectors laid end to end."""
     vectors = [k.let(vector) for vector in vectors]
@@ -62,6 +83,19 @@ def hadamard(k: Builder, vectors: Sequence[Expr]) -> list[Expr]:
     for stride in (1 << bit for bit in range(len(vectors).bit_length() - 1)):
         pairs = ((at, vector, vectors[at ^ stride]) for at, vector in enumerate(vectors))
         vectors = [k.let(other - vector if at & stride else vector + other) for at, vector, other in pairs]
+    return vectors
+
+
+def shared_hadamard(k: Builder, vectors: Sequence[Expr], place: Expr, swap: Callable[[Expr, int], Expr]) -> list[Expr]:
+    """The same, where each of four threads holds every fourth vector, from its `place`.
+
+    The stages commute, so the two that cross threads come last. `swap` gets a value from the thread whose place
+    differs in that bit.
+    """
+    vectors = hadamard(k, vectors)
+    for bit in (1, 2):
+        sign = k.let(select(place & bit == 0, 1.0, -1.0))
+        vectors = [k.let(vector * sign + swap(vector, bit)) for vector in vectors]
     return vectors
 
 

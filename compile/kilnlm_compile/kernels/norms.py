@@ -1,12 +1,11 @@
 """The norms that some families add, which no product can fuse because they need all of its result."""
 
 from dataclasses import dataclass
-from operator import add
 
 from kilnlm_compile.kernels.builder import Builder
 from kilnlm_compile.kernels.epilogues import Residual, RotateAndCache
-from kilnlm_compile.kernels.linear import norm_factor
-from kilnlm_compile.kernels.vectors import Expr, select, vector_type
+from kilnlm_compile.kernels.linear import row_norm_factor
+from kilnlm_compile.kernels.vectors import select, vector_type
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,10 @@ class NormalizeHeads:
         heads, vectors = self.then.heads, self.then.heads.dim // k.lanes
         x, gain = (k.buffer(name, vector_type("float32", k.lanes)) for name in ("x", "gain"))
         start = k.let((k.block * self.grid[0] + k.group) * vectors)
-        factor, gain_at = _factor(k, start, heads.dim, self.eps), k.let(select(k.group < heads.queries, 0, vectors))
+        factor, gain_at = (
+            row_norm_factor(k, start, heads.dim, self.eps),
+            k.let(select(k.group < heads.queries, 0, vectors)),
+        )
         with k.spread(vectors) as index:
             value = k.let(x[start + index])
             value = k.let(select(k.group < heads.queries + heads.kv, value * factor * gain[gain_at + index], value))
@@ -48,14 +50,6 @@ class NormalizeAndAdd:
     def emit(self, k: Builder) -> None:
         x, gain = (k.buffer(name, vector_type("float32", k.lanes)) for name in ("x", "gain"))
         start = k.let(k.block * (self.width // k.lanes))
-        factor = _factor(k, start, self.width, self.eps)
+        factor = row_norm_factor(k, start, self.width, self.eps)
         with k.spread(self.width // k.lanes) as index:
             Residual(self.width).apply(k, k.block, index * k.lanes, k.let(x[start + index] * factor * gain[index]))
-
-
-def _factor(k: Builder, start: Expr, width: int, eps: float) -> Expr:
-    squares = k.zeros(k.lanes)
-    with k.spread(width // k.lanes) as index:
-        value = k.let(k.buffer("x", vector_type("float32", k.lanes))[start + index])
-        squares.value += value * value
-    return k.let(norm_factor(k.reduce((add, squares.value))[0], width, eps))

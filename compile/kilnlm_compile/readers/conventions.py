@@ -38,5 +38,4 @@ def _split(tensor: StoredTensor, fused: str, config: Config) -> dict[str, Stored
         counts = heads, *[config.count("num_key_value_heads", heads)] * 2
         sizes = {f"self_attn.{part}_proj": count * head_size(config) for part, count in zip("qkv", counts, strict=True)}
     tensor.expect((sum(sizes.values()), *tensor.shape[1:]), config.path.name)
-    rows = np.split(np.arange(tensor.shape[0]), np.cumsum(list(sizes.values()))[:-1])
-    return dict(zip(sizes, map(tensor.select, rows), strict=True))
+    return dict(zip(sizes, tensor.split(sizes.values()), strict=True))

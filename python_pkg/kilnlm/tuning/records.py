@@ -1,8 +1,6 @@
 """Remembers what was chosen for a plan, on each adapter and driver."""
 
 import contextlib
-import hashlib
-import json
 from pathlib import Path
 from typing import TypedDict
 
@@ -11,7 +9,7 @@ from kilnlm.errors import KilnError
 from kilnlm.jsonfile import json_bytes, read_json
 from kilnlm.plan import Plan
 from kilnlm.tuning.tuner import Outcome, usable
-from kilnlm.user_cache import cache_folder, keep
+from kilnlm.user_cache import cache_folder, digest, keep
 
 
 class Record(TypedDict):
@@ -50,13 +48,9 @@ def _read(path: Path) -> Record | None:
 
 
 def _path(gpu: Gpu, plan: Plan) -> Path:
-    return _folder(plan) / f"{_digest(gpu.identity, sorted(gpu.features))}.json"
+    return _folder(plan) / f"{digest(gpu.identity, sorted(gpu.features))}.json"
 
 
 def _folder(plan: Plan) -> Path:
     # Models of one shape have the same kernels, and so share their choices.
-    return cache_folder() / "choices" / _digest(plan["kernels"], plan.get("choices"))
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
+    return cache_folder() / "choices" / digest(plan["kernels"], plan.get("choices"))

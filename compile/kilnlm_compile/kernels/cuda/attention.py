@@ -5,9 +5,9 @@ its whole group.
 """
 
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 
-from kilnlm_compile.kernels.attention import Merge, chunk_range, each_sequence, visible_keys
+from kilnlm_compile.kernels.attention import Merge, chunk_range, each_sequence, to_common_top, visible_keys
 from kilnlm_compile.kernels.cuda.builder import WARP, CudaBuilder
 from kilnlm_compile.kernels.cuda.fragments import TEAMS
 from kilnlm_compile.kernels.cuda.pipeline import Pipeline
@@ -16,9 +16,7 @@ from kilnlm_compile.kernels.state import PAGE, Heads, State
 from kilnlm_compile.kernels.vectors import (
     Expr,
     ceil_div,
-    greatest,
     join,
-    lane,
     least,
     split_index,
     total,
@@ -90,9 +88,8 @@ class TensorDecodeAttention:
             member, vector = map(k.let, split_index(item, vectors))
             starts = [k.let((member * self.warps + warp) * (vectors + 1)) for warp in range(self.warps)]
             summaries = [k.let(records[at + vectors]) for at in starts]
-            top = k.let(reduce(greatest, (lane(summary, 0) for summary in summaries)))
-            fades = [k.let(k.exp2(lane(summary, 0) - top)) for summary in summaries]
-            weight = k.let(total(lane(summary, 1) * fade for summary, fade in zip(summaries, fades, strict=True)))
+            top, fades, weight = to_common_top(k, summaries)
+            weight = k.let(weight)
             value = total(records[at + vector] * fade for at, fade in zip(starts, fades, strict=True))
             out = k.buffer("out", "float32x4")
             if self.splits == 1:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from kilnlm_compile.formats import CHUNKS, F16, Q4, TILE, Format, padded
 from kilnlm_compile.kernels.builder import Cell
 from kilnlm_compile.kernels.cuda.builder import CudaBuilder
-from kilnlm_compile.kernels.linear import Input, Linear, chunk_codes, hadamard, words_of_chunk
+from kilnlm_compile.kernels.linear import Input, Linear, chunk_codes, shared_hadamard, words_of_chunk
 from kilnlm_compile.kernels.vectors import Expr, join, lane, least, select, unsigned
 
 STRIP = 2 * TILE
@@ -110,11 +110,7 @@ def read_input(k: CudaBuilder, input: Input, row_at: Expr, group: Expr) -> tuple
 
 def rotate(k: CudaBuilder, halves: Sequence[Expr]) -> list[Expr]:
     """The Hadamard transform of a team's group."""
-    values = hadamard(k, halves)
-    for stride in (1, 2):
-        sign = k.let(select(k.member & stride == 0, 1.0, -1.0))
-        values = [k.let(value * sign + k.from_partner(value, stride)) for value in values]
-    return values
+    return shared_hadamard(k, halves, k.member, k.from_partner)
 
 
 def input_pairs(k: CudaBuilder, format: Format, half: Expr) -> list[Expr]:

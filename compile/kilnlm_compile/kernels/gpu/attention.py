@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import reduce
 
-from kilnlm_compile.kernels.attention import Merge, chunk_range, each_sequence, score_of, visible_keys
+from kilnlm_compile.kernels.attention import Merge, chunk_range, each_sequence, score_of, to_common_top, visible_keys
 from kilnlm_compile.kernels.gpu.builder import GpuBuilder
 from kilnlm_compile.kernels.state import PAGE, Heads, State
 from kilnlm_compile.kernels.vectors import (
@@ -112,9 +112,8 @@ class DecodeAttention:
             k.barrier()
             with k.when(k.thread < vectors):
                 pairs = [k.let(summaries[index]) for index in range(key_lanes)]
-                top = k.let(reduce(greatest, (lane(pair, 0) for pair in pairs)))
-                fades = [k.let(k.exp2(lane(pair, 0) - top)) for pair in pairs]
-                weight = k.let(total(lane(pair, 1) * fade for pair, fade in zip(pairs, fades, strict=True)))
+                top, fades, weight = to_common_top(k, pairs)
+                weight = k.let(weight)
                 value = total(lane_sums[index * vectors + k.thread] * fade for index, fade in enumerate(fades))
                 out = k.buffer("out", "float32x4")
                 if self.splits == 1:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import add
 
 from tvm import tirx
 
@@ -10,7 +9,7 @@ from kilnlm_compile.formats import CHUNKS, GROUP, MAX_HALF
 from kilnlm_compile.kernels.builder import Cell
 from kilnlm_compile.kernels.gpu.blocks import QUADS, Blocks
 from kilnlm_compile.kernels.gpu.builder import GpuBuilder
-from kilnlm_compile.kernels.linear import Input, Linear, hadamard, read_chunk
+from kilnlm_compile.kernels.linear import Input, Linear, hadamard, read_chunk, row_norm_factor
 from kilnlm_compile.kernels.state import State
 from kilnlm_compile.kernels.vectors import Expr, clamp, convert, lane, least, split_index
 
@@ -31,11 +30,7 @@ class Transform:
         x, input, vectors = k.buffer("x", "float32x4"), self.input, self.input.columns // 4
         x_at, factor = k.let(State(k).source(input.stage, k.block) * vectors), 1.0
         if input.norm_eps is not None:
-            squares = k.zeros(4)
-            with k.spread(vectors) as index:
-                value = k.let(x[x_at + index])
-                squares.value += value * value
-            factor = k.let(input.norm_factor(k.reduce((add, squares.value))[0]))
+            factor = row_norm_factor(k, x_at, input.columns, input.norm_eps)
         with k.spread(input.groups) as group:
             indices = [k.let(group * CHUNKS + chunk) for chunk in range(CHUNKS)]
             values = [x[x_at + index] * factor for index in indices]

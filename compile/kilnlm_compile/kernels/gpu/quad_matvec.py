@@ -12,8 +12,8 @@ from kilnlm_compile.kernels.gpu.blocks import QUADS
 from kilnlm_compile.kernels.gpu.builder import GpuBuilder
 from kilnlm_compile.kernels.gpu.matvec import MatVec
 from kilnlm_compile.kernels.gpu.packed import EVERY_BYTE, dot_rows, peak, round_to_bytes
-from kilnlm_compile.kernels.linear import chunk_codes, words_of_chunk
-from kilnlm_compile.kernels.vectors import Combine, Expr, greatest, select, total, unsigned
+from kilnlm_compile.kernels.linear import chunk_codes, shared_hadamard, words_of_chunk
+from kilnlm_compile.kernels.vectors import Combine, Expr, greatest, total, unsigned
 
 QUAD_BITS = 1, 2
 
@@ -26,12 +26,7 @@ class QuadMatVec(MatVec):
         return quad, quad + QUADS
 
     def _rotate(self, k: GpuBuilder, values: list[Expr], quad: Expr) -> list[Expr]:
-        # The transform's stages commute. Two of them cross threads.
-        values = super()._rotate(k, values, quad)
-        for bit in QUAD_BITS:
-            sign = k.let(select(quad & bit == 0, 1.0, -1.0))
-            values = [k.let(value * sign + k.quad_swap(value, bit)) for value in values]
-        return values
+        return shared_hadamard(k, values, quad, k.quad_swap)
 
     def _multiplier(self, k: GpuBuilder, values: list[Expr]) -> Callable[[list[Expr]], Expr]:
         return super()._multiplier(k, _gathered(k, values))
