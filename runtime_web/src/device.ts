@@ -1,14 +1,19 @@
 /** What the engine asks of a device. */
 
-import type { Launch } from "./plan.ts";
+import type { Artifact } from "./artifact.ts";
+import type { Launch, Plan } from "./plan.ts";
+import type { Outcomes } from "./tuning/records.ts";
 
 export interface DeviceInfo {
   /** The target that it runs. */
-  name: "webgpu";
+  name: "webgpu" | "wasm";
   /** The hardware, for people. */
   description: string;
   /** Whether the processor stands in for a GPU, so that speeds say nothing about one. */
   software: boolean;
+  /** On wasm: how many threads run it, and which build of the kernels. */
+  threads?: number;
+  variant?: string;
 }
 
 /** The launches of one program of the plan, over this many rows. */
@@ -26,6 +31,15 @@ export interface Device {
   wait(): Promise<void>;
   /** Frees the device's memory. Work in flight fails, and so does every later call. */
   close(): void;
+}
+
+/** What the loader asks of a device. */
+export interface LoadableDevice extends Device {
+  readonly info: DeviceInfo;
+  /** Whether it has stopped working, so that only a new one can serve. */
+  readonly failed: boolean;
+  /** Takes all its memory, then the weights. Resolves to the plan that is then ready to run. */
+  start(artifact: Artifact, plan: Plan): Promise<{ plan: Plan; choices: Outcomes }>;
 }
 
 /** What the tuner asks of a device. Everything takes effect in the order of the calls. */

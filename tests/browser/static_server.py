@@ -26,6 +26,7 @@ class StaticServer(ThreadingHTTPServer):
         self.stalled = set()
         self.resume = threading.Event()
         self.requested = []
+        self.headers = {}
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.01]).start()
@@ -40,6 +41,10 @@ class StaticServer(ThreadingHTTPServer):
         if name in self.replaced:
             return self.replaced[name]
         return (self.folder / name).read_bytes() if (self.folder / name).is_file() else None
+
+    def isolate(self):
+        """Send the headers under which a page may share memory between threads."""
+        self.headers |= {"Cross-Origin-Opener-Policy": "same-origin", "Cross-Origin-Embedder-Policy": "require-corp"}
 
     def edit_json(self, name, **changes):
         self.replaced[name] = json.dumps(json.loads(self.read(name)) | changes).encode()
@@ -71,6 +76,8 @@ class Handler(BaseHTTPRequestHandler):
             self.send_response(200)
             self.send_header("Content-Type", mimetypes.guess_type(name)[0] or "application/octet-stream")
             self.send_header("Content-Length", str(len(body)))
+            for header, value in self.server.headers.items():
+                self.send_header(header, value)
             self.end_headers()
             self.wfile.write(body[: len(body) // 2])
             if name in self.server.stalled:

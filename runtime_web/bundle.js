@@ -1,0 +1,32 @@
+// Bundles the runtime into a folder: kilnlm.js, the grammar library that it imports on demand, and their notices.
+
+import { readFile, rm, writeFile } from "node:fs/promises";
+import { build } from "esbuild";
+
+/** What the runtime and the page are bundled with. */
+const LIBRARIES = ["@huggingface/jinja", "@huggingface/tokenizers", "@mlc-ai/web-xgrammar", "marked"];
+
+/** Resolves to the esbuild options that anything else in that folder should use. */
+export async function bundleRuntime(outdir) {
+  const common = { outdir, bundle: true, minify: true, format: "esm", target: "es2023", logLevel: "warning" };
+  const banner = { js: "/*! kilnlm, Apache-2.0. LICENSES.txt holds the notices of bundled libraries. */" };
+  await rm(outdir, { recursive: true, force: true });
+  await build({ ...common, banner, entryPoints: { kilnlm: "runtime_web/src/index.ts" } });
+  await build({
+    ...common,
+    banner,
+    entryPoints: { xgrammar: "runtime_web/xgrammar.js" },
+    // In Node it would ask for CommonJS's `require`, only to find a file that it already holds.
+    define: { location: '{"href":""}', process: "undefined" },
+    external: ["url", "module"],
+  });
+  await writeFile(`${outdir}/LICENSES.txt`, (await Promise.all(LIBRARIES.map(notice))).join("\n\n"));
+  return common;
+}
+
+async function notice(name) {
+  const { version, license } = JSON.parse(await readFile(`node_modules/${name}/package.json`, "utf8"));
+  // XGrammar ships no copy of its licence, which is the same as ours.
+  const text = await readFile(license === "Apache-2.0" ? "LICENSE" : `node_modules/${name}/LICENSE`, "utf8");
+  return `${name} ${version}\n\n${text}`;
+}

@@ -1,0 +1,115 @@
+/**
+ * Starts workers and imports the grammar library, wherever kilnlm.js has ended up.
+ *
+ * The bundle is its own worker script: one file to host and to fetch, and the two sides cannot differ in version.
+ * Bundlers take `new URL(file, import.meta.url)` as a request to copy that file as it is, under a name of their own.
+ * So the first thread works out the addresses, and hands them to each worker in its name.
+ */
+
+import { DownloadError, KilnError, messageOf } from "./errors.ts";
+import { IN_BROWSER, nodeModule } from "./host.ts";
+
+export type Role = "backend" | "thread";
+
+/** One end of the line between a worker and the thread that started it. */
+export interface Port {
+  post(message: unknown): void;
+  listen<T>(onMessage: (message: T) => void, onError?: (error: KilnError) => void): void;
+  /** Ends the worker. */
+  close(): void;
+}
+
+interface Scripts {
+  runtime: string;
+  grammar: string;
+}
+
+interface NodePort {
+  postMessage(message: unknown): void;
+  on(event: string, listener: (value: never) => void): void;
+  terminate?(): void;
+}
+
+interface NodeThreads {
+  Worker: new (script: URL, options: { workerData: string; execArgv: string[] }) => NodePort;
+  workerData: unknown;
+  parentPort: NodePort;
+}
+
+const PREFIX = "kilnlm ";
+
+const nodeThreads = () => nodeModule<NodeThreads>("node:worker_threads");
+
+/** An edge runtime has no workers, and its modules have no address. */
+export function canSpawn(): boolean {
+  return IN_BROWSER ? "Worker" in globalThis : Boolean(import.meta.url && nodeThreads());
+}
+
+export function spawn(role: Role): Port {
+  const name = PREFIX + JSON.stringify({ role, ...scripts() });
+  const script = new URL(scripts().runtime);
+  const threads = !IN_BROWSER && nodeThreads();
+  if (threads) return nodePort(new threads.Worker(script, { workerData: name, execArgv: [] }));
+  if (script.origin === location.origin) return webPort(new Worker(script, { type: "module", name }));
+  // A worker's script must be of the page's origin, but it may import from a CDN.
+  const shim = URL.createObjectURL(new Blob([`import ${JSON.stringify(script)}`], { type: "text/javascript" }));
+  const worker = new Worker(shim, { type: "module", name });
+  URL.revokeObjectURL(shim);
+  return webPort(worker);
+}
+
+/** If `spawn` started this thread: what for, and the line to its parent. */
+export function spawned(): { role: Role; port: Port } | undefined {
+  const role = assignment()?.role;
+  const threads = role && !IN_BROWSER && nodeThreads();
+  return role && { role, port: threads ? nodePort(threads.parentPort) : webPort(self as unknown as Worker) };
+}
+
+export async function importGrammarLibrary(): Promise<typeof import("@mlc-ai/web-xgrammar")> {
+  try {
+    return (await import(scripts().grammar)).default;
+  } catch (cause) {
+    throw new DownloadError(`Cannot load xgrammar.js, which structured output needs: ${messageOf(cause)}`, { cause });
+  }
+}
+
+function assignment(): (Scripts & { role: Role }) | undefined {
+  if ("document" in globalThis) return undefined;
+  const name = IN_BROWSER ? self.name : nodeThreads()?.workerData;
+  return typeof name === "string" && name.startsWith(`${PREFIX}{`) ? JSON.parse(name.slice(PREFIX.length)) : undefined;
+}
+
+function scripts(): Scripts {
+  return (
+    assignment() ?? {
+      runtime: new URL("./kilnlm.js", import.meta.url).href,
+      grammar: new URL("./xgrammar.js", import.meta.url).href,
+    }
+  );
+}
+
+function webPort(worker: Worker): Port {
+  return {
+    post: (message) => worker.postMessage(message),
+    listen(onMessage, onError) {
+      worker.onmessage = ({ data }) => onMessage(data);
+      if (onError) worker.onerror = ({ message }) => onError(failed(message ?? `${scripts().runtime} did not load.`));
+    },
+    close: () => worker.terminate(),
+  };
+}
+
+function nodePort(worker: NodePort): Port {
+  return {
+    post: (message) => worker.postMessage(message),
+    listen(onMessage, onError) {
+      worker.on("message", onMessage);
+      if (onError) worker.on("error", (error) => onError(failed(messageOf(error))));
+    },
+    close: () => worker.terminate?.(),
+  };
+}
+
+function failed(reason: string): KilnError {
+  return new KilnError(`The worker failed: ${reason}`);
+}

@@ -1,0 +1,5 @@
+// The package calls itself a module, but it exports nothing and sets a global.
+
+import "@mlc-ai/web-xgrammar";
+
+export default globalThis.xgrammar;
