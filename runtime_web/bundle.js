@@ -16,8 +16,8 @@ export async function bundleRuntime(outdir) {
     ...common,
     banner,
     entryPoints: { xgrammar: "runtime_web/xgrammar.js" },
-    // In Node it would ask for CommonJS's `require`, only to find a file that it already holds.
-    define: { location: '{"href":""}', process: "undefined" },
+    // It holds its own wasm, and must not notice Node or a page's module loader.
+    define: { location: '{"href":""}', process: "undefined", exports: "undefined", define: "undefined" },
     external: ["url", "module"],
   });
   await writeFile(`${outdir}/LICENSES.txt`, (await Promise.all(LIBRARIES.map(notice))).join("\n\n"));
