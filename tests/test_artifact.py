@@ -37,7 +37,7 @@ def test_folder_that_is_no_artifact(tiny_checkpoint, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2, "files": None}, "format 2.*Upgrade kilnlm"),
+        ({"format": 3, "files": None}, "format 3.*Upgrade kilnlm"),
         ({"stop_token_ids": [2, "3"]}, "stop_token_ids.1 should be int"),
         ({"sampling": {"temperature": 1}}, "sampling.top_k is missing"),
         ({"spec": {}}, "spec.vocab_size"),

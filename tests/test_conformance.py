@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from kilnlm import KilnError
-from text_cases import CONFORMANCE, ScriptedSource, toy_generator, toy_tokenizer
+from text_cases import CONFORMANCE, chunks_of, toy_generator, toy_tokenizer
 
 CASES = [
     pytest.param(case, id=f"{path.stem}: {case['name']}")
@@ -24,23 +24,22 @@ def test_case(case):
     def ids(tokens):
         return [reference.token_to_id(token) if isinstance(token, str) else token for token in tokens]
 
-    source = ScriptedSource(ids(case.get("reply", [])))
-    generator = toy_generator(source=source, **case)
+    reply = ids(case.get("reply", []))
+    generator = toy_generator(**case)
 
     def prompt():
         return generator.template.encode(case["messages"]) if "messages" in case else case["prompt"]
 
     if "error" in case:
         with pytest.raises(KilnError, match=re.escape(case["error"])):
-            generator.generate(prompt(), case.get("options", {}))
+            generator.reply(prompt(), case.get("options", {}))
     elif "tokens" in case:
         assert generator.encode_prompt(prompt()) == ids(case["tokens"])
     elif "sampling" in case:
-        list(generator.generate(prompt(), case["options"]))
-        assert dataclasses.asdict(source.sampling) == case["sampling"]
+        assert dataclasses.asdict(generator.reply(prompt(), case["options"]).request.sampling) == case["sampling"]
     else:
-        chunks = list(generator.generate(prompt(), case.get("options", {})))
-        kept = source.reply[: len(chunks) - (case["finish_reason"] == "stop")]
+        chunks = chunks_of(generator.reply(prompt(), case.get("options", {})), reply)
+        kept = reply[: len(chunks) - (case["finish_reason"] == "stop")]
         assert [chunk.text for chunk in chunks] == case["texts"]
         assert [chunk.finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [case["finish_reason"]]
         assert [token for chunk in chunks for token in chunk.token_ids] == kept

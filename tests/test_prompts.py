@@ -17,8 +17,8 @@ from kilnlm_compile.generation import stop_strings, stop_token_ids
 from kilnlm_compile.templates import built_in_template, declared_stops
 from kilnlm_compile.tokenizer import export_loaded, export_tokenizer
 from text_cases import (
-    ScriptedSource,
     chat,
+    chunks_of,
     exported,
     generator_of,
     published,
@@ -186,7 +186,7 @@ def test_aquila_from_its_makers_files(listed, tmp_path):
     assert generator_of(export).template.encode(chat(question)) == [100_000, *reference.encode(question).ids, 100_001]
 
 
-def test_a_compiled_aquila_chats_and_stops_at_its_separator(checkpoint_copy, tmp_path, monkeypatch):
+def test_a_compiled_aquila_chats_and_stops_at_its_separator(checkpoint_copy, tmp_path):
     folder = checkpoint_copy.rename(tmp_path / "AquilaChat-7B")
     edit_json(folder / "config.json", model_type="aquila", architectures=["AquilaModel"])
     Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
@@ -195,8 +195,8 @@ def test_a_compiled_aquila_chats_and_stops_at_its_separator(checkpoint_copy, tmp
     with kilnlm.load(compiled(folder, tmp_path / "out", targets=["cpu"]).folder) as model:
         assert model.template.render(chat("你好")) == f"{SYSTEM}###Human: 你好###Assistant:"
         reply = exported(folder).encode(" 好 # a###Human: b").ids
-        monkeypatch.setattr(model.engine, "generate", ScriptedSource(reply).generate)
-        assert "".join(chunk.text for chunk in model.chat(chat("你好"))) == " 好 # a"
+        chunks = chunks_of(model.generator.chat_reply(chat("你好"), {}), reply)
+        assert "".join(chunk.text for chunk in chunks) == " 好 # a"
 
 
 @pytest.mark.parametrize("roles", [["user"], ["system", "user", "assistant", "user"]])

@@ -80,7 +80,8 @@ def test_a_sliding_layers_cache_is_flat_past_its_window():
 
 
 def test_a_large_model_decodes_in_five_launches_a_layer():
-    launches = sum(len(stage[0]["launches"]) for stage in webgpu_plan(LLAMA_8B)["stages"].values())
+    stages = webgpu_plan(LLAMA_8B)["stages"]
+    launches = sum(len(stages[stage][0]["launches"]) for stage in ("layers", "head", "sample"))
     assert launches <= 5 * LLAMA_8B.layers + 12
 
 

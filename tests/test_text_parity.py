@@ -15,8 +15,8 @@ from text_cases import (
     MODELS,
     PUBLISHED_TOKENIZERS,
     ROOT,
-    ScriptedSource,
     chat,
+    chunks_of,
     manifest_of,
     published,
     random_replies,
@@ -81,12 +81,13 @@ def test_both_runtimes_match_the_reference(folder):
         "chats": [[{"role": "user", "content": text[1:]}] * 2 for text in texts],
         "replies": list(random_replies(300, reference)),
     }
-    source = ScriptedSource()
-    generator = Generator(inputs["manifest"], inputs["tokenizer"], TEMPLATE, source)
+    generator = Generator(inputs["manifest"], inputs["tokenizer"], TEMPLATE)
 
     def pieces(reply):
-        source.reply = reply
-        return [chunk.text for chunk in generator.generate([0], {"max_tokens": len(reply), "ignore_eos": True})]
+        return [
+            chunk.text
+            for chunk in chunks_of(generator.reply([0], {"max_tokens": len(reply), "ignore_eos": True}), reply)
+        ]
 
     python = {
         "texts": [generator.encode_prompt(text) for text in texts],

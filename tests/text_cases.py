@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 
 from checkpoints import CORPUS
 from kilnlm.generation import Generator
+from kilnlm.sampling import Draw
 from kilnlm_compile.tokenizer import export_tokenizer
 
 ROOT = Path(__file__).parents[1]
@@ -34,25 +35,23 @@ LIKE_LLAMA = {
 LIKE_GEMMA = {"add_dummy_prefix": False, "user_defined_symbols": ["<start_of_turn>", "<b>", "\n", "\n\n", "▁▁", "▁▁▁"]}
 
 
-class ScriptedSource:
-    """Stands in for the engine: gives a fixed reply, and keeps the settings that it was given."""
-
-    def __init__(self, reply=()):
-        self.reply = reply
-        self.sampling = None
-
-    def generate(self, prompt, sampling, max_tokens):
-        self.sampling = sampling
-        return iter(self.reply[:max_tokens])
+def chunks_of(reply, tokens):
+    """What a reply makes of these draws."""
+    chunks = []
+    for token in tokens:
+        chunks.append(reply.push(Draw(token)))
+        if chunks[-1].finish_reason:
+            break
+    return chunks
 
 
 def toy_tokenizer(model):
     return (CONFORMANCE / f"tokenizers/{model}.json").read_text("utf-8")
 
 
-def toy_generator(model, source=None, **case):
+def toy_generator(model, **case):
     manifest = MODELS[model]["manifest"] | case.get("manifest", {})
-    return Generator(manifest, toy_tokenizer(model), case.get("template", MODELS[model]["template"]), source)
+    return Generator(manifest, toy_tokenizer(model), case.get("template", MODELS[model]["template"]))
 
 
 def manifest_of(export):
@@ -82,9 +81,9 @@ def exported(folder):
     return Tokenizer.from_buffer(export_tokenizer(folder).files["tokenizer.json"])
 
 
-def generator_of(export, source=None):
+def generator_of(export):
     files = {name: data.decode() for name, data in export.files.items()}
-    return Generator(manifest_of(export), files["tokenizer.json"], files.get("chat_template.jinja"), source)
+    return Generator(manifest_of(export), files["tokenizer.json"], files.get("chat_template.jinja"))
 
 
 def published_copy(name, folder, without=()):

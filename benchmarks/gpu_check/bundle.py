@@ -76,7 +76,7 @@ def stream_plan(target, count, size):
         kernel = wgsl.build_kernel("stream", Kernel(template, bindings))
     names = [f"data.{index}" for index in range(count)]
     buffers = {name: {"bytes": size, "tensors": [name]} for name in names}
-    buffers |= {name: {"bytes": 4 * (layout["pages_at"] + 4), "tensors": []} for name in bindings[1:]}
+    buffers |= {name: {"bytes": 16 * layout["words"], "tensors": []} for name in bindings[1:]}
     grid = {"groups": template.grid[0], "rows_per_group": 1}
     launches = [{"kernel": "stream", "buffers": [name, *bindings[1:]], **grid} for name in names]
     stages = {"layers": [{"launches": launches}]}

@@ -15,7 +15,8 @@ from random_weights import random_tensor
 
 from kilnlm.bench.kernels import noise
 from kilnlm.devices.cpu import CpuDevice, choose_library
-from kilnlm.engine import Engine, Sampling
+from kilnlm.engine import Engine
+from kilnlm.sampling import Request, Sampling
 from kilnlm.state import step_state
 from kilnlm.user_cache import keep
 
@@ -73,7 +74,7 @@ def sample_logits(engine, model, steps):
     ids, rows = token_ids(model, sum(steps) + 2), []
     engine.reset()
     for end in np.cumsum([*steps, 1, 1]):
-        list(engine.generate(ids[:end], Sampling(), 1))
+        list(engine.generate(Request(ids[:end], Sampling(), 1)))
         rows.append(engine.last_logits())
     return np.array(rows)
 
@@ -101,12 +102,13 @@ def speeds(engine, model, work, depth):
 
     def decode():
         # This also leaves `depth` tokens in the cache, and no more that the prompt could reuse.
-        arrivals = [time.perf_counter() for _ in engine.generate([*ids[:depth], 0], Sampling(), work["tokens"] + 1)]
+        request = Request([*ids[:depth], 0], Sampling(), work["tokens"] + 1)
+        arrivals = [time.perf_counter() for _ in engine.generate(request)]
         return work["tokens"] / (arrivals[-1] - arrivals[0])
 
     def prefill():
         start = time.perf_counter()
-        list(engine.generate(ids, Sampling(), 1))
+        list(engine.generate(Request(ids, Sampling(), 1)))
         return work["prompt_tokens"] / (time.perf_counter() - start)
 
     engine.reset()

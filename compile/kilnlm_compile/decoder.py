@@ -1,22 +1,24 @@
-"""The one decoder, as the three stages of a step."""
+"""The one decoder, as the stages of a step."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from kilnlm import plan
+from kilnlm.errors import KilnError
 from kilnlm_compile.formats import padded
 from kilnlm_compile.graph import Graph, Resources, Tensor
 from kilnlm_compile.kernels.epilogues import Residual, RotateAndCache, Store, SwiGlu
 from kilnlm_compile.kernels.inputs import Rotations
 from kilnlm_compile.kernels.norms import NormalizeAndAdd, NormalizeHeads
+from kilnlm_compile.kernels.pages import CopyPage
 from kilnlm_compile.kernels.sampler import Sample
-from kilnlm_compile.kernels.state import PAGE, Heads, Window, ring_pages, state_layout
+from kilnlm_compile.kernels.state import PAGE, Heads, state_layout, window_pages
 from kilnlm_compile.operators import Bounds, Operators
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.weights import Matrix, Vector, Weights
 
 
-def heads_of(spec: Spec, window: Window | None = None) -> Heads:
+def heads_of(spec: Spec, window: int | None = None) -> Heads:
     return Heads(spec.heads, spec.kv_heads, spec.head_dim, spec.score_scale, spec.score_cap, window)
 
 
@@ -41,9 +43,7 @@ def layers(ops: Operators, spec: Spec, weights: Weights) -> None:
 
     for index, (layer, vectors) in enumerate(zip(weights.layers, weights.layer_vectors, strict=True)):
         slides = index in spec.sliding_layers
-        heads = heads_of(spec, _window(spec, ops.layout) if slides else None)
-        pages = heads.window.pages if heads.window else ops.layout["pages"]
-        cache = ops.graph.persistent(f"cache.{index}", pages * heads.page_halves // 2)
+        heads, cache = _cache(ops, spec, index)
         queries, attended = ops.rows_of(heads.width), ops.rows_of(heads.width)
 
         rotate = RotateAndCache(heads, spec.qkv_bias)
@@ -74,10 +74,16 @@ def sample(ops: Operators, spec: Spec, weights: Weights) -> None:
     ops.launch(template, logits=_logits(ops, spec), sampled=_sampled(ops))
 
 
+def copy(ops: Operators, spec: Spec, weights: Weights) -> None:
+    for heads, cache in (_cache(ops, spec, index) for index in range(spec.layers)):
+        ops.launch(CopyPage(heads), cache=cache)
+
+
 STAGES: dict[plan.Stage, Callable[[Operators, Spec, Weights], None]] = {
     "layers": layers,
     "head": head,
     "sample": sample,
+    "copy": copy,
 }
 
 
@@ -93,9 +99,18 @@ def lower_decoder(
     resources, layout = Resources(), state_layout(programs["layers"][-1].rows, sequences * -(-context // PAGE) * PAGE)
     if spec.window and spec.window >= context:
         spec = replace(spec, window=None)
-    if spec.window and spec.sliding_layers and sequences == 1:
+    if spec.window and spec.sliding_layers:
         layout["window"] = spec.window
-        layout["window_pages"] = min(ring_pages(spec.window, layout["max_tokens"]), layout["pages"])
+        layout["window_pages"] = min(sequences * window_pages(spec.window, layout["max_tokens"]), layout["pages"])
+        if sequences > 1:
+            layout["window_pages"] = layout["pages"]
+    layout["max_pages"] = min(operators.max_cache_bytes // (2 * heads_of(spec).page_halves), 2 ** (plan.PAGE_BITS - 1))
+    only_slides = spec.window and len(spec.sliding_layers) == spec.layers
+    if layout["window_pages" if only_slides else "pages"] > layout["max_pages"]:
+        raise KilnError(
+            f"For {operators.target}, this model's context can be at most {layout['max_pages'] * PAGE} tokens, not "
+            f"{context}: one layer's cache must fit a binding of {operators.max_cache_bytes >> 20} MiB."
+        )
     if spec.rope_switch and spec.rope_switch < context:
         layout["rope_switch"] = spec.rope_switch
 
@@ -104,6 +119,7 @@ def lower_decoder(
         STAGES[stage](operators(graph, bounds, layout, stage, spec.norm_eps), spec, weights)
         return {"max_rows": bounds.rows, "max_context": bounds.context, "launches": graph.lower()}
 
+    programs = {**programs, "copy": [Bounds(1, context)]}
     # A short context makes some programs the same.
     distinct = {
         stage: dict.fromkeys(Bounds(bounds.rows, min(bounds.context, context)) for bounds in programs[stage])
@@ -125,8 +141,11 @@ def lower_decoder(
     return result, resources
 
 
-def _window(spec: Spec, layout: plan.StateLayout) -> Window | None:
-    return Window(spec.window, layout.get("window_pages", layout["pages"])) if spec.window else None
+def _cache(ops: Operators, spec: Spec, layer: int) -> tuple[Heads, Tensor]:
+    heads, name = heads_of(spec, spec.window if layer in spec.sliding_layers else None), f"cache.{layer}"
+    cache = ops.graph.persistent(name, ops.layout["window_pages" if heads.window else "pages"] * heads.page_halves // 2)
+    ops.graph.resources.buffers[name] |= {"page_bytes": 2 * heads.page_halves, "sliding": heads.window is not None}
+    return heads, cache
 
 
 def _hidden(ops: Operators, spec: Spec) -> Tensor:

@@ -29,8 +29,8 @@ class Resources:
     choice_names: dict[object, str] = field(default_factory=dict)
 
     def reserve(self, name: str, size: int, tensors: list[str] | None = None) -> None:
-        earlier = self.buffers.get(name, {"bytes": 0})["bytes"]
-        self.buffers[name] = {"bytes": max(earlier, -(-size // 16) * 16), "tensors": tensors or []}
+        buffer = self.buffers.setdefault(name, {"bytes": 0, "tensors": tensors or []})
+        buffer["bytes"] = max(buffer["bytes"], -(-size // 16) * 16)
 
     def name(self, kernel: Kernel) -> str:
         return self.kernels.setdefault(kernel, f"{kernel.template.name}_{len(self.kernels)}")

@@ -29,6 +29,9 @@ class Operators(ABC):
 
     max_buffer_bytes: int
     """The largest weight buffer. A matrix beyond it takes several launches."""
+    target = "the CPU"
+    max_cache_bytes = 2**32
+    """Of one layer. Kernels count its halves in 31 bits."""
     key_run: int | None = None
     """The builder's, for a target whose variants are checked and chosen on the device. Others use their first."""
 
@@ -37,7 +40,7 @@ class Operators(ABC):
     ) -> None:
         self.graph, self.bounds, self.layout, self.stage = graph, bounds, layout, stage
         self._norm_eps = norm_eps
-        self._state = graph.persistent(plan.STATE, layout["pages_at"] + layout["pages"])
+        self._state = graph.persistent(plan.STATE, layout["words"])
 
     def launch(self, template: Template, first_row: int = 0, **buffers: Tensor) -> plan.Launch:
         buffers[plan.STATE] = self._state

@@ -81,7 +81,7 @@ def product_check(work: Product, tokens: int, key_run: int) -> plan.Check:
 
 
 def attention_check(heads: Heads, tokens: int, depth: int, key_run: int) -> plan.Check:
-    inputs, window = _Inputs(), heads.window.keys if heads.window else depth + tokens
+    inputs, window = _Inputs(), heads.window if heads.window else depth + tokens
     # Deeper than this, a sliding layer's pages are no longer in order.
     depth = min(depth, window)
     every = np.arange(tokens)

@@ -28,7 +28,7 @@ MAX_COPIES = 64
 class SuiteBuilder:
     def __init__(self) -> None:
         self._resources, self._layout = Resources(), state_layout(MAX_TOKENS, MAX_CONTEXT)
-        self._resources.reserve(plan.STATE, 4 * (self._layout["pages_at"] + self._layout["pages"]))
+        self._resources.reserve(plan.STATE, 4 * self._layout["words"])
         self._kernels: dict[str, plan.Kernel] = {}
         self._cases: list[Case] = []
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from kilnlm.errors import KilnError
 
 if TYPE_CHECKING:
-    from kilnlm.model import Chunk, Model, load
+    from kilnlm.model import Chunk, Model, Stream, load
 
-__all__ = ["Chunk", "KilnError", "Model", "load"]
+__all__ = ["Chunk", "KilnError", "Model", "Stream", "load"]
 
 
 def __getattr__(name: str) -> object:

@@ -15,7 +15,7 @@ from kilnlm.errors import KilnError
 from kilnlm.jsonfile import misfit, read_json
 from kilnlm.plan import Plan
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_FILE = "kilnlm.json"
 TOKENIZER_FILE = "tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"

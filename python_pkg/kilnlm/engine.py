@@ -1,168 +1,212 @@
-"""Turns token ids into steps of a plan, and keeps track of what the KV cache holds."""
+"""Shares one device among any number of threads and tasks.
+
+There is no standing thread. Whichever reader is waiting runs the next step for everyone, so a single stream never
+changes threads. An event loop must not block, so a thread steps on its behalf for as long as it has streams.
+"""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kilnlm import plan as layout
-from kilnlm.devices.base import Call, Device
+from kilnlm.devices.base import Device
 from kilnlm.errors import KilnError
-from kilnlm.plan import Plan, Stage
-from kilnlm.state import HostState
+from kilnlm.jobs import Generation, Job, Scoring
+from kilnlm.plan import Plan
+from kilnlm.sampling import Draw, Request
+from kilnlm.scheduler import Totals
+from kilnlm.steps import Stepper
 
-LAST_SAMPLED = -1
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop, Future
 
 
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    seed: int = 0
+@dataclass
+class Load(Totals):
+    running: int = 0
+    waiting: int = 0
+    pages: int = 0
+    pages_in_use: int = 0
+    pages_cached: int = 0
+    """Those that hold tokens for a later prompt to share, whether in use or not."""
 
 
 class Engine:
-    """One sequence over one device. Streams may interleave: each restores its own tokens before it steps."""
-
     def __init__(self, plan: Plan, device: Device, vocab_size: int) -> None:
-        self.device = device
-        self._plan = plan
-        self._vocab_size = vocab_size
-        self._limits = plan["state"]
-        self._state = HostState(self._limits)
-        self._lock = threading.Lock()
-        self._closed = False
-        self._cached: list[int] = []
-        # The furthest that the cache has been written since it was last empty, and how its keys are rotated.
-        self._reach, self._long = 0, False
-        # The stream that stepped last, and the step that was queued ahead for it.
-        self._owner: list[int] | None = None
-        self._ahead: Callable[[], bytes] | None = None
+        self.device, self.vocab_size = device, vocab_size
+        self._stepper = Stepper(plan, device, vocab_size)
+        self._scheduler = self._stepper.scheduler
+        self._changed = threading.Condition()
+        # The thread that has the stepper, and how many want it for something other than a step.
+        self._owner: int | None = None
+        self._claims = 0
+        self._awaited: set[Job] = set()
+        self._driven = self._closed = False
 
-    def generate(self, prompt: Sequence[int], sampling: Sampling, max_tokens: int) -> Iterator[int]:
-        """Yield exactly `max_tokens` ids. The caller keeps prompt and output within the context."""
-        tokens = list(prompt)
-        for remaining in reversed(range(max_tokens)):
-            with self._lock:
-                token = self._next_token(tokens, sampling, more=remaining > 0)
-            tokens.append(token)
-            yield token
+    def start(self, job: Job) -> None:
+        with self._changed:
+            self.check_open()
+            self._scheduler.arrivals.append(job)
+
+    def cancel(self, job: Job) -> None:
+        """Never waits for a step, and may be called by the garbage collector in the middle of one."""
+        job.ended = True
+        with self._changed:
+            if self._owner is None:
+                self._owner = threading.get_ident()
+                self._hand_back()
+
+    def work_until(self, done: Callable[[], bool]) -> None:
+        me = threading.get_ident()
+        while not done():
+            try:
+                with self._changed:
+                    self._changed.wait_for(lambda: done() or (self._owner in (None, me) and not self._claims))
+                    if done():
+                        return
+                    self._owner = me
+                self._stepper.step()
+            finally:
+                self._hand_back()
+
+    async def wait_for(self, job: Job) -> None:
+        import asyncio  # Slow to import, and loaded already if anyone gets here.
+
+        with self._changed:
+            if job.is_ready():
+                return
+            waiter = job.waiter = asyncio.get_running_loop().create_future()
+            self._awaited.add(job)
+            if not self._driven:
+                threading.Thread(target=self._drive, name="kilnlm engine").start()
+                self._driven = True
+        await waiter
+
+    def generate(self, request: Request) -> Iterator[Draw]:
+        with self._running(job := Generation(request, self.vocab_size)):
+            while True:
+                self.work_until(job.is_ready)
+                if not job.unread:
+                    break
+                yield job.unread.popleft()
+
+    def complete(self, job: Scoring) -> None:
+        with self._running(job):
+            self.work_until(job.is_ready)
+
+    async def complete_async(self, job: Scoring) -> None:
+        with self._running(job):
+            await self.wait_for(job)
 
     def logits(self, tokens: Sequence[int], skip: int = 0) -> NDArray[np.float32]:
-        """One row for each position after the first `skip`, computed from the start whatever the cache holds."""
-        result = np.empty((len(tokens) - skip, self._vocab_size), np.float32)
-        with self._lock:
-            self._rewind(0, len(tokens))
-            for start in range(0, len(tokens), self._limits["max_tokens"]):
-                batch = tokens[start : start + self._limits["max_tokens"]]
-                self._extend(batch)
-                for first in range(max(skip - start, 0), len(batch), self._limits["max_outputs"]):
-                    rows = range(first, min(first + self._limits["max_outputs"], len(batch)))
-                    result[start + rows.start - skip : start + rows.stop - skip] = self._head(rows)
+        """One row for each position after the first `skip`, computed afresh whatever the cache holds."""
+        result = np.empty((len(tokens) - skip, self.vocab_size), np.float32)
+        self.complete(Scoring(tokens, skip, lambda first, rows: np.copyto(result[first - skip :][: len(rows)], rows)))
         return result
 
     def last_logits(self) -> NDArray[np.float32]:
-        """The logits that the latest step sampled from."""
-        with self._lock:
-            self._check_open()
-            return np.frombuffer(self.device.read(layout.LOGITS, 4 * self._vocab_size)(), np.float32)
+        """What the latest step's first output sampled from."""
+        with self._claimed():
+            self.check_open()
+            return self._stepper.read_logits(1)[0, :]
+
+    def load(self) -> Load:
+        with self._changed:
+            jobs = {*self._scheduler.arrivals.copy(), *self._scheduler.jobs.copy()}
+        running, pools = sum(job.lease is not None for job in jobs), [each.pool for each in self._scheduler.cache.kinds]
+        return Load(
+            **asdict(self._scheduler.totals),
+            running=running,
+            waiting=len(jobs) - running,
+            pages=sum(pool.size for pool in pools),
+            pages_in_use=sum(pool.size - pool.idle for pool in pools),
+            pages_cached=sum(pool.filled for pool in pools),
+        )
 
     def reset(self) -> None:
-        with self._lock:
-            self._forget(0)
+        with self._claimed():
+            self._stepper.restart(forget=True)
 
     def close(self) -> None:
-        with self._lock:
-            self._forget(0)
-            self._closed = True
-            self.device.close()
+        with self._claimed():
+            with self._changed:
+                was_open, self._closed = not self._closed, True
+            self._scheduler.tidy()
+            for job in self._scheduler.jobs:
+                job.fail(KilnError("The model is closed."))
+            self._stepper.restart(forget=True)
+            if was_open:
+                self.device.close()
 
-    def _next_token(self, tokens: list[int], sampling: Sampling, more: bool) -> int:
-        resumed = self._owner is tokens and self._long == self._is_long(len(tokens))
-        # Cleared while the step runs, so that an interrupt leaves nothing half-true behind.
-        self._owner = None
-        if resumed and self._ahead:
-            pending = self._ahead
-            self._cached.append(tokens[-1])
-        else:
-            if not resumed:
-                self._prepare(tokens, sampling)
-            pending = self._sample(tokens[len(self._cached) :], len(self._cached))
-            self._cached += tokens[len(self._cached) :]
-        ahead = more and self.device.asynchronous and self._long == self._is_long(len(tokens) + 1)
-        self._ahead = self._sample([LAST_SAMPLED], len(tokens)) if ahead else None
-        token = int.from_bytes(pending(), "little")
-        self._owner = tokens
-        return token
-
-    def _prepare(self, tokens: list[int], sampling: Sampling) -> None:
-        """Load the sampling settings, and cache all of `tokens` but a last batch, which is never empty."""
-        shared = 0
-        for cached, wanted in zip(self._cached, tokens[:-1], strict=False):
-            if cached != wanted:
-                break
-            shared += 1
-        self._rewind(shared, len(tokens))
-        batch = self._limits["max_tokens"]
-        for start in range(len(self._cached), len(tokens) - batch, batch):
-            self._extend(tokens[start : start + batch])
-        top_k = min(sampling.top_k, self._vocab_size)
-        self._state.set_sampling(0, sampling.temperature, top_k, sampling.top_p, sampling.seed)
-
-    def _extend(self, batch: Sequence[int]) -> None:
-        self._submit(self._layers(batch, len(self._cached)))
-        self._cached += batch
-
-    def _sample(self, batch: Sequence[int], position: int) -> Callable[[], bytes]:
-        self._state.outputs[0, layout.OUTPUT_TOKEN] = len(batch) - 1
-        self._submit(self._layers(batch, position), self._call("head", 1), self._call("sample", 1))
-        return self.device.read(layout.SAMPLED, 4)
-
-    def _head(self, rows: range) -> NDArray[np.float32]:
-        self._state.outputs[: len(rows), layout.OUTPUT_TOKEN] = rows
-        self._submit(self._call("head", len(rows)))
-        data = self.device.read(layout.LOGITS, 4 * len(rows) * self._plan["logits_stride"])()
-        return np.frombuffer(data, np.float32).reshape(len(rows), -1)[:, : self._vocab_size]
-
-    def _layers(self, batch: Sequence[int], position: int) -> Call:
-        end = position + len(batch)
-        self._reach = max(self._reach, end)
-        self._state.tokens[: len(batch), layout.TOKEN_ID] = batch
-        self._state.tokens[: len(batch), layout.TOKEN_POSITION] = range(position, end)
-        return self._call("layers", len(batch), end)
-
-    def _call(self, stage: Stage, rows: int, context: int = 0) -> Call:
-        self._state.words[layout.ROW_COUNT[stage]] = rows
-        for index, program in enumerate(self._plan["stages"][stage]):
-            if rows <= program["max_rows"] and context <= program["max_context"]:
-                return Call(stage, index, rows)
-        raise KilnError(f"This model's plan cannot run {rows} tokens at a context of {context}.")
-
-    def _submit(self, *calls: Call) -> None:
-        self._check_open()
-        self.device.submit(self._state.words, calls)
-
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self._closed:
             raise KilnError("The model is closed.")
 
-    def _is_long(self, length: int) -> bool:
-        return length > self._limits.get("rope_switch", length)
+    @contextmanager
+    def _running(self, job: Job) -> Iterator[None]:
+        try:
+            self.start(job)
+            yield
+        finally:
+            self.cancel(job)
+        if job.error:
+            raise job.error
 
-    def _rewind(self, keep: int, length: int) -> None:
-        """Keep that many cached tokens for a sequence of this length, or none if their keys would not serve it."""
-        limits, long = self._limits, self._is_long(length)
-        overwritten = self._reach - limits.get("window_pages", limits["pages"]) * limits["page_size"]
-        usable = long == self._long and max(keep - limits.get("window", keep), 0) >= overwritten
-        self._forget(keep if usable else 0)
-        if "rope_switch" in limits:
-            self._state.words[layout.LONG_ROPE] = self._long = long
+    @contextmanager
+    def _claimed(self) -> Iterator[None]:
+        """The stepper, ahead of everyone who only wants to step."""
+        me = threading.get_ident()
+        try:
+            with self._changed:
+                self._claims += 1
+                try:
+                    self._changed.wait_for(lambda: self._owner in (None, me))
+                finally:
+                    self._claims -= 1
+                self._owner = me
+            yield
+        finally:
+            self._hand_back()
 
-    def _forget(self, keep: int) -> None:
-        del self._cached[keep:]
-        if not keep:
-            self._reach = 0
-        self._owner = self._ahead = None
+    def _hand_back(self) -> None:
+        with self._changed:
+            if self._owner == threading.get_ident():
+                self._scheduler.tidy()
+                self._wake_tasks()
+                self._owner = None
+            self._changed.notify_all()
+
+    def _wake_tasks(self) -> None:
+        """With one call for each event loop, however many of its streams are ready."""
+        waiters: dict[AbstractEventLoop, list[Future[None]]] = {}
+        for job in [job for job in self._awaited if job.is_ready()]:
+            if job.waiter:
+                waiters.setdefault(job.waiter.get_loop(), []).append(job.waiter)
+                job.waiter = None
+            if job.ended:
+                self._awaited.remove(job)
+        for loop, ready in waiters.items():
+            with suppress(RuntimeError):  # The loop has been closed.
+                loop.call_soon_threadsafe(_resolve, ready)
+
+    def _drive(self) -> None:
+        def idle() -> bool:
+            with self._changed:
+                return not any(job.wants_steps() for job in self._awaited)
+
+        while True:
+            self.work_until(idle)
+            with self._changed:
+                if idle():
+                    self._driven = False
+                    return
+
+
+def _resolve(waiters: list["Future[None]"]) -> None:
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(None)

@@ -1,24 +1,24 @@
-"""From a prompt and options to chunks of text, over any source of token ids."""
+"""From a prompt and options to chunks of text."""
 
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kilnlm.artifact import Manifest
-from kilnlm.engine import Sampling
 from kilnlm.errors import KilnError
-from kilnlm.options import Settings, in_range, resolve_options
+from kilnlm.options import in_range, resolve_options
+from kilnlm.sampling import Draw, Request
 from kilnlm.text import StopStrings, TextStream
 from kilnlm.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from kilnlm.template import ChatTemplate
+    from kilnlm.template import ChatTemplate, Message
 
 TokenIds = Sequence[int] | NDArray[np.integer]
 
@@ -30,18 +30,35 @@ class Chunk:
     finish_reason: Literal["stop", "length"] | None = None
 
 
-class TokenSource(Protocol):
-    def generate(self, prompt: Sequence[int], sampling: Sampling, max_tokens: int) -> Iterator[int]:
-        """Yield exactly `max_tokens` ids."""
+def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
+    ids = [token_id for chunk in chunks for token_id in chunk.token_ids]
+    return Chunk("".join(chunk.text for chunk in chunks), ids, chunks[-1].finish_reason if chunks else None)
+
+
+class Reply:
+    """Turns the draws for one request into chunks."""
+
+    def __init__(self, request: Request, tokenizer: Tokenizer, stop_strings: Sequence[str]) -> None:
+        self.request = request
+        self._stream, self._stops, self._count = TextStream(tokenizer), StopStrings(stop_strings), 0
+
+    def push(self, draw: Draw) -> Chunk:
+        self._count += 1
+        ended = draw.token in self.request.stop_ids
+        text = "" if ended else self._stream.push(draw.token)
+        last = ended or self._count == self.request.max_tokens
+        text = self._stops.push(text + self._stream.finish() if last else text, last)
+        if ended or self._stops.found:
+            return Chunk(text, [], "stop")
+        return Chunk(text, [draw.token], "length" if last else None)
 
 
 class Generator:
-    def __init__(self, manifest: Manifest, tokenizer_json: str, chat_template: str | None, source: TokenSource) -> None:
+    def __init__(self, manifest: Manifest, tokenizer_json: str, chat_template: str | None) -> None:
         self._manifest = manifest
         self._context_length = manifest["context_length"]
-        self._tokenizer = Tokenizer(tokenizer_json, manifest["stop_token_ids"], self._context_length)
+        self.tokenizer = Tokenizer(tokenizer_json, manifest["stop_token_ids"], self._context_length)
         self._chat_template = chat_template
-        self._source = source
 
     @cached_property
     def template(self) -> "ChatTemplate":
@@ -49,7 +66,7 @@ class Generator:
             raise KilnError("This model has no chat template, so it cannot chat. It can still continue a plain prompt.")
         from kilnlm.template import ChatTemplate  # Only chat pays for importing Jinja.
 
-        return ChatTemplate(self._chat_template, self._manifest["special_tokens"], self._tokenizer)
+        return ChatTemplate(self._chat_template, self._manifest["special_tokens"], self.tokenizer)
 
     def check_ids(self, ids: TokenIds) -> list[int]:
         """The ids as a list, if they are in the vocabulary and fit the context."""
@@ -70,27 +87,24 @@ class Generator:
 
     def encode_prompt(self, text_or_ids: str | TokenIds) -> list[int]:
         """The ids of a prompt that leaves room for a reply."""
-        ids = self.check_ids(self._tokenizer.encode(text_or_ids) if isinstance(text_or_ids, str) else text_or_ids)
+        ids = self.check_ids(self.tokenizer.encode(text_or_ids) if isinstance(text_or_ids, str) else text_or_ids)
         if len(ids) == self._context_length:
             raise KilnError(f"The prompt fills the model's context of {len(ids)} tokens, leaving no room for a reply.")
         return ids
 
-    def generate(self, text_or_ids: str | TokenIds, options: Mapping[str, Any]) -> Iterator[Chunk]:
+    def reply(self, text_or_ids: str | TokenIds, options: Mapping[str, Any]) -> Reply:
         """Bad input fails here, not at the first chunk."""
         settings = resolve_options(options, self._manifest["sampling"])
-        return self._chunks(self.encode_prompt(text_or_ids), settings)
-
-    def _chunks(self, prompt: list[int], settings: Settings) -> Iterator[Chunk]:
+        prompt = self.encode_prompt(text_or_ids)
         limit = min(settings.max_tokens, self._context_length - len(prompt))
-        stop_ids = [] if settings.ignore_eos else self._manifest["stop_token_ids"]
-        stream = TextStream(self._tokenizer)
-        stops = StopStrings([] if settings.ignore_eos else self._manifest.get("stop_strings", []))
-        for count, token_id in enumerate(self._source.generate(prompt, settings.sampling, limit), 1):
-            ended = token_id in stop_ids
-            text = "" if ended else stream.push(token_id)
-            last = ended or count == limit
-            text = stops.push(text + stream.finish() if last else text, last)
-            if ended or stops.found:
-                yield Chunk(text, [], "stop")
-                return
-            yield Chunk(text, [token_id], "length" if last else None)
+        request = Request(
+            prompt, settings.sampling, limit, [] if settings.ignore_eos else self._manifest["stop_token_ids"]
+        )
+        return Reply(request, self.tokenizer, [] if settings.ignore_eos else self._manifest.get("stop_strings", []))
+
+    def chat_reply(self, messages: Sequence["Message"], options: Mapping[str, Any]) -> Reply:
+        return self.reply(self.template.encode(messages), options)
+
+    def describe(self, draw: Draw) -> dict[str, Any]:
+        top = [{"id": token, "logprob": logprob} for token, logprob in draw.top]
+        return {"id": draw.token, "logprob": draw.logprob, "top_logprobs": top}

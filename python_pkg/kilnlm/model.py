@@ -1,8 +1,8 @@
 """The public face of a loaded artifact."""
 
 import os
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Self, Unpack
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +13,13 @@ from kilnlm.engine import Engine
 from kilnlm.errors import KilnError
 from kilnlm.generation import Chunk, Generator, TokenIds
 from kilnlm.options import GenerateOptions
+from kilnlm.scoring import LogprobsJob
+from kilnlm.stream import Stream, read_together
 
 if TYPE_CHECKING:
     from kilnlm.template import ChatTemplate, Message
 
-__all__ = ["Chunk", "Model", "load"]
+__all__ = ["Chunk", "Model", "Stream", "load"]
 
 
 class Model:
@@ -28,36 +30,49 @@ class Model:
         self.engine = engine
         self.device = engine.device
         self.context_length = artifact.manifest["context_length"]
-        self._generator = generator
-        self._closed = False
+        self.tokenizer = generator.tokenizer
+        self.generator = generator
 
     @property
     def template(self) -> "ChatTemplate":
-        return self._generator.template
+        return self.generator.template
 
     def logits(self, token_ids: TokenIds) -> NDArray[np.float32]:
         """The next token's logits after each position, as `[position, token]`."""
-        self._check_open()
-        return self.engine.logits(self._generator.check_ids(token_ids))
+        return self.engine.logits(self.generator.check_ids(token_ids))
 
-    def generate(self, text_or_ids: str | TokenIds, **options: Unpack[GenerateOptions]) -> Iterator[Chunk]:
+    def score(self, token_ids: TokenIds, top: int = 0) -> list[Any]:
+        """The log-probability of each token after the first, and of the `top` likeliest in its place."""
+        job = LogprobsJob(self.generator.check_ids(token_ids), top)
+        self.engine.complete(job)
+        return list(map(self.generator.describe, job.draws))
+
+    async def score_async(self, token_ids: TokenIds, top: int = 0) -> list[Any]:
+        job = LogprobsJob(self.generator.check_ids(token_ids), top)
+        await self.engine.complete_async(job)
+        return list(map(self.generator.describe, job.draws))
+
+    def generate(self, text_or_ids: str | TokenIds, **options: Unpack[GenerateOptions]) -> Stream:
         """Continue a prompt, one chunk for each token. Special tokens written in the text count as tokens."""
-        self._check_open()
-        return self._generator.generate(text_or_ids, options)
+        self.engine.check_open()
+        return Stream(self.engine, self.generator.reply(text_or_ids, options))
 
-    def chat(self, messages: Sequence["Message"], **options: Unpack[GenerateOptions]) -> Iterator[Chunk]:
+    def chat(self, messages: Sequence["Message"], **options: Unpack[GenerateOptions]) -> Stream:
         """Write the assistant's next turn, one chunk for each token."""
-        return self.generate(self.template.encode(messages), **options)
+        self.engine.check_open()
+        return Stream(self.engine, self.generator.chat_reply(messages, options))
+
+    def batch(self, streams: Iterable[Stream]) -> list[Chunk]:
+        """Run streams together, and give the whole of each reply as one chunk."""
+        return read_together(self.engine, streams)
 
     def reset(self) -> None:
-        """Forget the cached prefix."""
+        """Forget the cached prefixes."""
         self.engine.reset()
 
     def close(self) -> None:
         """Release the device. Streams that are still open fail at their next token."""
-        if not self._closed:
-            self._closed = True
-            self.engine.close()
+        self.engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -65,26 +80,27 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise KilnError("The model is closed.")
-
 
 def load(
-    path: str | os.PathLike[str], device: str = "auto", threads: int | None = None, portable: bool = False
+    path: str | os.PathLike[str],
+    device: str = "auto",
+    threads: int | None = None,
+    portable: bool = False,
+    cache_mb: float | None = None,
 ) -> Model:
     """Open the folder that `kilnlm compile` wrote.
 
     `threads` is for the `cpu` device. `portable` makes a GPU take the portable kernels, unchecked and untimed.
+    `cache_mb` is the room for the tokens of all requests together, which is never less than one context.
     """
     artifact = Artifact.open(path)
     manifest = artifact.manifest
     tokenizer_json = _read(artifact, TOKENIZER_FILE)
     chat_template = _read(artifact, TEMPLATE_FILE) if TEMPLATE_FILE in manifest["files"] else None
-    opened, plan = open_device(artifact, device, threads, portable)
+    opened, plan = open_device(artifact, device, threads, portable, cache_mb)
     try:
         engine = Engine(plan, opened, manifest["spec"]["vocab_size"])
-        return Model(artifact, engine, Generator(manifest, tokenizer_json, chat_template, engine))
+        return Model(artifact, engine, Generator(manifest, tokenizer_json, chat_template))
     except BaseException:
         opened.close()
         raise

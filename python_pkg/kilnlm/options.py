@@ -9,8 +9,8 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from kilnlm.engine import Sampling
 from kilnlm.errors import KilnError
+from kilnlm.sampling import Sampling
 
 # JavaScript's limit, so that a request means the same in both runtimes.
 MAX_INTEGER = 2**53 - 1

@@ -2,7 +2,7 @@
 
 from typing import Literal, NotRequired, TypedDict
 
-Stage = Literal["layers", "head", "sample"]
+Stage = Literal["layers", "head", "sample", "copy"]
 
 STATE = "state"
 LOGITS = "logits"
@@ -12,10 +12,12 @@ SAMPLED = "sampled"
 F16, SUBGROUPS, PACKED_DOT, LARGE_WORKGROUPS = "shader-f16", "subgroups", "packed-dot", "large-workgroups"
 LARGE_WORKGROUP_BYTES, LARGE_WORKGROUP_THREADS = 32 * 2**10, 512
 
-TOKEN_COUNT, OUTPUT_COUNT, LONG_ROPE, HEADER_WORDS = range(4)
-TOKEN_ID, TOKEN_POSITION, TOKEN_PAGE_TABLE, TOKEN_WORDS = range(4)
+TOKEN_COUNT, OUTPUT_COUNT, COPY_FROM, COPY_TO, HEADER_WORDS = range(5)
+TOKEN_ID, TOKEN_POSITION, TOKEN_PAGE_TABLE, TOKEN_LONG_ROPE, TOKEN_WORDS = range(5)
 OUTPUT_TOKEN, OUTPUT_TEMPERATURE, OUTPUT_TOP_K, OUTPUT_TOP_P, OUTPUT_SEED_LOW, OUTPUT_SEED_HIGH, OUTPUT_WORDS = range(7)
 ROW_COUNT: dict[Stage, int] = {"layers": TOKEN_COUNT, "head": OUTPUT_COUNT, "sample": OUTPUT_COUNT}
+# An entry of a page table has the page of the full layers in its low half, and of the sliding ones in its high half.
+PAGE_BITS = 16
 # A result passes its check if it is within this many steps of the stored value.
 CHECK_STEPS = 16
 
@@ -23,6 +25,8 @@ CHECK_STEPS = 16
 class Buffer(TypedDict):
     bytes: int
     tensors: list[str]
+    page_bytes: NotRequired[int]
+    sliding: NotRequired[bool]
 
 
 class Kernel(TypedDict):
@@ -90,7 +94,9 @@ class StateLayout(TypedDict):
     pages: int
     tokens_at: int
     outputs_at: int
-    pages_at: int
+    lists_at: int
+    words: int
+    max_pages: NotRequired[int]
     window: NotRequired[int]
     window_pages: NotRequired[int]
     rope_switch: NotRequired[int]

@@ -23,7 +23,7 @@ export interface Progress {
   total: number;
 }
 
-const FORMAT = 1;
+const FORMAT = 2;
 const TOKENIZER = "tokenizer.json";
 const CHAT_TEMPLATE = "chat_template.jinja";
 

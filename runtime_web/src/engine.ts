@@ -2,10 +2,11 @@
 
 import type { Call, Device } from "./device.ts";
 import { KilnError } from "./errors.ts";
-import { LOGITS, LONG_ROPE, type Plan, ROW_COUNT, SAMPLED, type Stage } from "./plan.ts";
+import { LOGITS, type Plan, ROW_COUNT, SAMPLED, type Stage } from "./plan.ts";
 import { droppable, Lock } from "./promises.ts";
+import type { Draw, Request, Sampling } from "./sampling.ts";
 import { emptyState, placeOutputs, placeTokens } from "./state.ts";
-import type { Sampling, TokenSource } from "./text/generation.ts";
+import type { TokenSource } from "./text/generation.ts";
 
 const LAST_SAMPLED = -1;
 
@@ -29,13 +30,13 @@ export class Engine implements TokenSource {
     this.#state = emptyState(plan.state);
   }
 
-  /** Yields exactly `maxTokens` ids. The caller keeps prompt and output within the context. */
-  async *generate(prompt: number[], sampling: Sampling, maxTokens: number): AsyncGenerator<number> {
+  async *generate({ prompt, sampling, maxTokens, stopIds }: Request): AsyncGenerator<Draw> {
     const tokens = [...prompt];
     for (let remaining = maxTokens - 1; remaining >= 0; remaining--) {
       const token = await this.#lock.run(() => this.#nextToken(tokens, sampling, remaining > 0));
       tokens.push(token);
-      yield token;
+      yield { token };
+      if (stopIds?.includes(token)) return;
     }
   }
 
@@ -125,7 +126,7 @@ export class Engine implements TokenSource {
   }
 
   #layers(batch: number[], position: number): Call {
-    placeTokens(this.#state, this.plan.state, batch, position);
+    placeTokens(this.#state, this.plan.state, batch, position, this.#long);
     this.#reach = Math.max(this.#reach, position + batch.length);
     return this.#call("layers", batch.length, position + batch.length);
   }
@@ -143,12 +144,11 @@ export class Engine implements TokenSource {
 
   /** Keeps that many cached tokens for a sequence of this length, or none if their keys would not serve it. */
   async #rewind(keep: number, length: number): Promise<void> {
-    const { window = keep, pages, window_pages = pages, page_size, rope_switch } = this.plan.state;
+    const { window = keep, pages, window_pages = pages, page_size } = this.plan.state;
     const long = this.#isLong(length);
     const usable = long === this.#long && Math.max(keep - window, 0) >= this.#reach - window_pages * page_size;
     await this.#forget(usable ? keep : 0);
     this.#long = long;
-    if (rope_switch) this.#state[LONG_ROPE] = Number(long);
   }
 
   async #forget(keep: number): Promise<void> {

@@ -7,8 +7,9 @@ export const LOGITS = "logits";
 export const SAMPLED = "sampled";
 
 export const ROW_COUNT: Record<Stage, number> = { layers: 0, head: 1, sample: 1 };
-export const LONG_ROPE = 2;
-export const TOKEN_WORDS = 3;
+export const TOKEN_WORDS = 4;
+/** An entry of a page table has the page of the sliding layers in its high half. */
+export const PAGE_BITS = 16;
 export const OUTPUT_WORDS = 6;
 /** A result passes its check if it is within this many steps of the stored value. */
 export const CHECK_STEPS = 16;
@@ -76,7 +77,7 @@ export interface StateLayout {
   pages: number;
   tokens_at: number;
   outputs_at: number;
-  pages_at: number;
+  lists_at: number;
   window?: number;
   window_pages?: number;
   rope_switch?: number;

@@ -1,19 +1,23 @@
 /** The host's copy of a plan's state buffer. */
 
-import { OUTPUT_WORDS, type StateLayout, TOKEN_WORDS } from "./plan.ts";
+import { OUTPUT_WORDS, PAGE_BITS, type StateLayout, TOKEN_WORDS } from "./plan.ts";
 
-/** One sequence that has every page in order. */
-export function emptyState(layout: StateLayout): Int32Array<ArrayBuffer> {
-  const { tokens_at, max_tokens, outputs_at, max_outputs, pages_at, pages } = layout;
-  const ends = [tokens_at + max_tokens * TOKEN_WORDS, outputs_at + max_outputs * OUTPUT_WORDS, pages_at + pages];
-  const state = new Int32Array(Math.max(...ends));
-  for (let page = 0; page < pages; page++) state[pages_at + page] = page;
+/** One sequence that has every page in order. Sliding layers go round theirs as a ring. */
+export function emptyState({ lists_at, pages, window_pages = pages }: StateLayout): Int32Array<ArrayBuffer> {
+  const state = new Int32Array(lists_at + pages);
+  for (let page = 0; page < pages; page++) state[lists_at + page] = page | ((page % window_pages) << PAGE_BITS);
   return state;
 }
 
-export function placeTokens(state: Int32Array, layout: StateLayout, ids: number[], position: number): void {
+export function placeTokens(
+  state: Int32Array,
+  layout: StateLayout,
+  ids: number[],
+  position: number,
+  long = false,
+): void {
   for (const [row, id] of ids.entries()) {
-    state.set([id, position + row, layout.pages_at], layout.tokens_at + row * TOKEN_WORDS);
+    state.set([id, position + row, layout.lists_at, Number(long)], layout.tokens_at + row * TOKEN_WORDS);
   }
 }
 

@@ -6,7 +6,7 @@ import { Engine } from "../src/engine.ts";
 import type { Plan, Program } from "../src/plan.ts";
 
 const GREEDY = { temperature: 0, top_k: 0, top_p: 1, seed: 0 };
-const state = { max_tokens: 4, max_outputs: 1, page_size: 16, pages: 4, tokens_at: 3, outputs_at: 15, pages_at: 21 };
+const state = { max_tokens: 4, max_outputs: 1, page_size: 16, pages: 4, tokens_at: 3, outputs_at: 19, lists_at: 25 };
 const stage = (kernel: string): Program[] => [
   { max_rows: 4, max_context: 64, launches: [{ kernel, buffers: [], groups: 1, rows_per_group: 1 }] },
 ];
@@ -32,7 +32,7 @@ class HashDevice implements Device {
   #reads = 0;
 
   submit(words: Int32Array, [layers, , sample]: Call[]): void {
-    const token = (row: number) => words.subarray(state.tokens_at + 3 * row);
+    const token = (row: number) => words.subarray(state.tokens_at + 4 * row);
     for (let row = 0; row < layers.rows; row++) {
       const [id, position] = token(row);
       this.#cache[position] = id === -1 ? this.#sampled : id;
@@ -57,9 +57,9 @@ class HashDevice implements Device {
   close(): void {}
 }
 
-async function collect(stream: AsyncIterable<number>): Promise<number[]> {
+async function collect(stream: AsyncIterable<{ token: number }>): Promise<number[]> {
   const tokens = [];
-  for await (const token of stream) tokens.push(token);
+  for await (const { token } of stream) tokens.push(token);
   return tokens;
 }
 
@@ -68,7 +68,10 @@ test("a prompt runs in batches, and only the part that is not cached", async () 
   const engine = new Engine(PLAN, device, 1009);
   const batchesFor = async (prompt: number[], count: number) => {
     device.batches = [];
-    assert.deepEqual(await collect(engine.generate(prompt, GREEDY, count)), continuation(prompt, 0, count));
+    assert.deepEqual(
+      await collect(engine.generate({ prompt, sampling: GREEDY, maxTokens: count })),
+      continuation(prompt, 0, count),
+    );
     return device.batches;
   };
   const prompt = [1, 2, 3, 4, 5, 6, 7, 8, 9];
@@ -90,14 +93,17 @@ test("streams stay right however they interleave, reset or are abandoned", async
     const prompt = Array.from({ length: 1 + random(11) }, () => random(2));
     const sampling = { ...GREEDY, seed: random(5) };
     const count = 1 + random(6);
-    return { tokens: engine.generate(prompt, sampling, count), expected: continuation(prompt, sampling.seed, count) };
+    return {
+      tokens: engine.generate({ prompt, sampling, maxTokens: count }),
+      expected: continuation(prompt, sampling.seed, count),
+    };
   };
   const streams = [open(), open(), open()];
   const advance = async (index: number) => {
     const stream = streams[index];
     const expected = stream.expected.shift();
     if (expected === undefined || random(8) === 0) streams[index] = open();
-    assert.equal((await stream.tokens.next()).value, expected);
+    assert.equal((await stream.tokens.next()).value?.token, expected);
   };
   for (let step = 0; step < 2000; step++) {
     if (random(20) === 0) await engine.reset();
@@ -113,7 +119,10 @@ test("an aborted prefill stops within two batches, and keeps them cached", async
   setImmediate(() => stop.abort());
   await assert.rejects(engine.prefill(prompt, stop.signal), { name: "AbortError" });
   assert.deepEqual(device.batches, [4, 4]);
-  assert.deepEqual(await collect(engine.generate(prompt, GREEDY, 1)), continuation(prompt, 0, 1));
+  assert.deepEqual(
+    await collect(engine.generate({ prompt, sampling: GREEDY, maxTokens: 1 })),
+    continuation(prompt, 0, 1),
+  );
   assert.deepEqual(device.batches, [4, 4, 4, 4, 4, 1]);
 });
 
@@ -125,7 +134,10 @@ async function stepsOf(limits: object, prompts: [length: number, count: number][
   for (const [length, count] of prompts) {
     const prompt = Array.from({ length }, (_, index) => index);
     device.batches = [];
-    assert.deepEqual(await collect(engine.generate(prompt, GREEDY, count)), continuation(prompt, 0, count));
+    assert.deepEqual(
+      await collect(engine.generate({ prompt, sampling: GREEDY, maxTokens: count })),
+      continuation(prompt, 0, count),
+    );
     steps.push(device.batches);
   }
   return steps;

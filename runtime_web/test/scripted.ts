@@ -1,4 +1,5 @@
-import type { Chunk, Sampling, TokenSource } from "../src/text/generation.ts";
+import type { Request, Sampling } from "../src/sampling.ts";
+import type { Chunk, TokenSource } from "../src/text/generation.ts";
 
 /** Stands in for the engine: gives a fixed reply, and keeps the settings that it was given. */
 export class ScriptedSource implements TokenSource {
@@ -7,11 +8,11 @@ export class ScriptedSource implements TokenSource {
 
   constructor(public reply: number[]) {}
 
-  async *generate(_prompt: number[], sampling: Sampling, maxTokens: number) {
+  async *generate({ sampling, maxTokens }: Request) {
     this.sampling = sampling;
     this.open = true;
     try {
-      yield* this.reply.slice(0, maxTokens);
+      yield* this.reply.slice(0, maxTokens).map((token) => ({ token }));
     } finally {
       this.open = false;
     }

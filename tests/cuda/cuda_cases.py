@@ -12,7 +12,7 @@ from kilnlm_compile.kernels.cuda.attention import TensorDecodeAttention, TensorP
 from kilnlm_compile.kernels.cuda.matmul import Pack, TensorMatMul
 from kilnlm_compile.kernels.cuda.matvec import TensorMatVec
 from kilnlm_compile.kernels.epilogues import Store, SwiGlu
-from kilnlm_compile.kernels.state import Heads, Window
+from kilnlm_compile.kernels.state import Heads
 from kilnlm_compile.operators import Bounds
 from kilnlm_compile.targets import cuda
 from kilnlm_compile.variants import attention_variant, product_variant
@@ -26,7 +26,7 @@ PRODUCT_CASES = PRODUCTS | {
 }
 ATTENTION_CASES = ATTENTIONS | {
     "groups of 4, heads of 128": partial(attention, heads=Heads(8, 2, 128), depth=150),
-    "group of 12, heads of 32": partial(attention, heads=Heads(12, 1, 32, window=Window(7, 64)), depth=40),
+    "group of 12, heads of 32": partial(attention, heads=Heads(12, 1, 32, window=7), depth=40),
 }
 
 

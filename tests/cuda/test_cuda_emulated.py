@@ -18,7 +18,8 @@ import kilnlm
 from checkpoints import make_checkpoint
 from kilnlm import KilnError
 from kilnlm.devices.cuda import CudaDevice
-from kilnlm.engine import Engine, Sampling
+from kilnlm.engine import Engine
+from kilnlm.sampling import Request, Sampling
 from kilnlm.tuning.variants import with_variants
 from kilnlm_compile.pipeline import compile_model
 
@@ -92,7 +93,7 @@ def test_the_tensor_core_variants_match_transformers(install, emulator, model):
     with closing(Engine(plan, CudaDevice(plan, artifact.tensor), expected.shape[1])) as engine:
         assert_close(engine.logits(IDS[:18]), expected[:18])
         for end in 23, 24:
-            list(engine.generate(IDS[:end], Sampling(), 1))
+            list(engine.generate(Request(IDS[:end], Sampling(), 1)))
             assert_close(engine.last_logits(), expected[end - 1])
 
 

@@ -40,8 +40,8 @@ class Rig:
         tables = np.split(self.rng.permutation(self.page_count), np.cumsum(needed))
         placed = []
         for sequence, (first, count) in enumerate(runs):
-            at = self.layout["pages_at"] + sequence * CONTEXT // PAGE
-            self.state[at : at + needed[sequence]] = tables[sequence]
+            at = self.layout["lists_at"] + sequence * CONTEXT // PAGE
+            self.state[at : at + needed[sequence]] = tables[sequence] * (1 + 2**plan.PAGE_BITS)
             for position in range(first, first + count):
                 self.tokens[len(placed), [plan.TOKEN_POSITION, plan.TOKEN_PAGE_TABLE]] = position, at
                 placed.append((position, tables[sequence]))

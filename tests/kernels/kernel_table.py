@@ -10,7 +10,7 @@ from kilnlm_compile.formats import F16, Q3, Q4, Q5, Q6, Q8, padded
 from kilnlm_compile.kernels.epilogues import Residual, RotateAndCache, Store, SwiGlu
 from kilnlm_compile.kernels.inputs import Rotations
 from kilnlm_compile.kernels.sampler import Sample
-from kilnlm_compile.kernels.state import PAGE, Heads, Window
+from kilnlm_compile.kernels.state import PAGE, Heads
 from kilnlm_compile.quantize import quantize
 from kilnlm_compile.weights import Matrix, Piece
 
@@ -121,7 +121,7 @@ def attention(rig, tokens, *, heads, depth):
     bound = rig.buffer("queries", queries), rig.buffer("cache", rig.stored_cache(cache)), rig.buffer("out", out)
     for token, (position, pages) in enumerate(placed):
         seen = np.concatenate(cache[pages], axis=2)[:, :, : position + 1].repeat(heads.group, 0).astype(np.float64)
-        seen = seen[:, :, -heads.window.keys :] if heads.window else seen
+        seen = seen[:, :, -heads.window :] if heads.window else seen
         scores = np.einsum("hd,hkd->hk", queries[token], seen[:, 0]) * np.log(2)
         shares = np.exp(heads.score_cap * np.tanh(scores / heads.score_cap) if heads.score_cap else scores)
         out[token] = np.einsum("hk,hkd->hd", shares / shares.sum(1, keepdims=True), seen[:, 1])
@@ -227,7 +227,7 @@ ATTENTIONS = {
     "first token, heads of 96": partial(attention, heads=Heads(2, 2, 96), depth=0),
     "32 heads in pairs": partial(attention, heads=Heads(32, 16, 16), depth=200),
     "group of 7, heads of 16": partial(attention, heads=Heads(7, 1, 16), depth=127),
-    "window and cap": partial(attention, heads=Heads(2, 1, 32, score_cap=3.0, window=Window(300, 64)), depth=640),
+    "window and cap": partial(attention, heads=Heads(2, 1, 32, score_cap=3.0, window=300), depth=640),
     "heads of 256": partial(attention, heads=Heads(2, 1, 256), depth=33),
 }
 OTHERS = {

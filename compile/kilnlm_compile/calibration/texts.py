@@ -13,7 +13,7 @@ from kilnlm.corpus import cut_chunks
 from kilnlm.devices.base import Call
 from kilnlm.devices.cpu import CpuDevice, choose_library
 from kilnlm.errors import KilnError
-from kilnlm.state import HostState
+from kilnlm.state import HostState, pages_in_order
 from kilnlm.template import ChatTemplate
 from kilnlm.tokenizer import Tokenizer
 from kilnlm_compile import progress
@@ -55,7 +55,9 @@ def written_texts(spec: Spec, weights: Weights, tokenizer: TokenizerExport, draf
 
     state, count = HostState(program["state"]), len(texts)
     state.words[[plan.TOKEN_COUNT, plan.OUTPUT_COUNT]] = count
-    state.tokens[:, plan.TOKEN_PAGE_TABLE] += np.arange(count) * (len(state.pages) // count)
+    state.tokens[:, plan.TOKEN_PAGE_TABLE] = list(
+        map(state.add_list, np.split(pages_in_order(program["state"]), count))
+    )
     state.outputs[:count, plan.OUTPUT_TOKEN] = range(count)
     for index in range(count):
         state.set_sampling(index, TEMPERATURE, top_k=0, top_p=1, seed=index)
@@ -70,7 +72,7 @@ def written_texts(spec: Spec, weights: Weights, tokenizer: TokenizerExport, draf
             for position in range(length - 1):
                 state.tokens[:, plan.TOKEN_ID] = [text[position] for text in texts]
                 state.tokens[:, plan.TOKEN_POSITION] = position
-                device.submit(state.words, [Call(stage, 0, count) for stage in program["stages"]])
+                device.submit(state.words, [Call(stage, 0, count) for stage in ("layers", "head", "sample")])
                 sampled = np.frombuffer(device.read(plan.SAMPLED, 4 * count)(), np.int32).tolist()
                 for text, token in zip(texts, sampled, strict=True):
                     if len(text) == position + 1:

@@ -32,14 +32,14 @@ def visible_keys(state: State, token: Expr, table: Expr) -> Expr:
 def score_of(k: Builder, heads: Heads, product: Expr, key: Expr, visible: Expr) -> Expr:
     """A query's score for a key, which is far below any other if the query does not see it."""
     score = select(key < visible, capped(k, product, heads.score_cap and heads.score_cap * LOG2_E), MASKED)
-    return select(key >= visible - heads.window.keys, score, MASKED) if heads.window else score
+    return select(key >= visible - heads.window, score, MASKED) if heads.window else score
 
 
 def chunk_range(
     k: Builder, heads: Heads, length: Expr, size: int, *, tokens: int = 1, split: Expr = 0, splits: int = 1
 ) -> tuple[Expr, Expr]:
     """The chunks of `size` keys that the last `tokens` tokens see, or one split's share of them, which may be none."""
-    first = k.let(greatest(length - (tokens - 1 + heads.window.keys), 0) // size) if heads.window else 0
+    first = k.let(greatest(length - (tokens - 1 + heads.window), 0) // size) if heads.window else 0
     end = k.let(ceil_div(length, size))
     if splits == 1:
         return first, end

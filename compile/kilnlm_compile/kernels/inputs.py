@@ -86,7 +86,7 @@ class Rotations:
     def emit(self, k: Builder) -> None:
         frequencies, out = k.buffer("frequencies", "uint32"), k.buffer("out", "float32x2")
         position = k.let(convert("uint32", State(k).position(k.block)))
-        table = k.let(select(State(k).is_long(), self.dim // 2, 0)) if self.switches else 0
+        table = k.let(select(State(k).is_long(k.block), self.dim // 2, 0)) if self.switches else 0
         with k.spread(self.dim // 2) as pair:
             angle = k.let(k.wrapping(mul, frequencies[table + pair], position))
             sine, cosine = _sine(k, angle), _sine(k, k.wrapping(add, angle, unsigned(QUARTER_TURN)))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kilnlm import plan
 from kilnlm_compile.kernels.builder import Builder
-from kilnlm_compile.kernels.vectors import LOG2_E, Expr, bitcast, split_index
+from kilnlm_compile.kernels.vectors import LOG2_E, Expr, bitcast
 
 PAGE = 32
 MAX_OUTPUTS = 32
@@ -13,20 +13,22 @@ TOKENS_AT = OUTPUTS_AT + MAX_OUTPUTS * plan.OUTPUT_WORDS
 
 
 def state_layout(max_tokens: int, context: int) -> plan.StateLayout:
+    pages, lists_at = -(-context // PAGE), TOKENS_AT + max_tokens * plan.TOKEN_WORDS
     return {
         "max_tokens": max_tokens,
         "max_outputs": MAX_OUTPUTS,
         "page_size": PAGE,
-        "pages": -(-context // PAGE),
+        "pages": pages,
         "tokens_at": TOKENS_AT,
         "outputs_at": OUTPUTS_AT,
-        "pages_at": TOKENS_AT + max_tokens * plan.TOKEN_WORDS,
+        "lists_at": lists_at,
+        "words": lists_at + MAX_OUTPUTS * pages,
     }
 
 
-def ring_pages(window: int, max_tokens: int) -> int:
-    """A step writes all of its keys before its first token reads a window of them."""
-    return -(-(window + max_tokens) // PAGE)
+def window_pages(window: int, max_tokens: int) -> int:
+    """A step writes all of its keys before its first token reads a window of them, which may start in mid-page."""
+    return -(-(window + max_tokens) // PAGE) + 1
 
 
 class State:
@@ -51,23 +53,18 @@ class State:
         return self.token(token, plan.TOKEN_PAGE_TABLE)
 
     def page(self, heads: "Heads", table: Expr, index: Expr) -> Expr:
-        page = self._words[table + index]
-        return split_index(page, heads.window.pages)[1] if heads.window else page
+        entry = self._words[table + index]
+        return entry >> plan.PAGE_BITS if heads.window else entry & 2**plan.PAGE_BITS - 1
 
-    def is_long(self) -> Expr:
-        return self._words[plan.LONG_ROPE] != 0
+    def copied_pages(self, heads: "Heads") -> tuple[Expr, Expr]:
+        return self.page(heads, plan.COPY_FROM, 0), self.page(heads, plan.COPY_TO, 0)
+
+    def is_long(self, token: Expr) -> Expr:
+        return self.token(token, plan.TOKEN_LONG_ROPE) != 0
 
     def output(self, output: Expr, field: int, dtype: str = "int32") -> Expr:
         word = self._words[OUTPUTS_AT + field + output * plan.OUTPUT_WORDS]
         return word if dtype == "int32" else bitcast(dtype, word)
-
-
-@dataclass(frozen=True)
-class Window:
-    keys: int
-    """How many a token sees, its own included."""
-    pages: int
-    """The cache is a ring of this many."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +80,8 @@ class Heads:
     dim: int
     score_scale: float | None = None
     score_cap: float | None = None
-    window: Window | None = None
+    window: int | None = None
+    """How many keys a token sees, its own included."""
 
     @property
     def query_scale(self) -> float:

@@ -68,6 +68,7 @@ class Launched:
 
 
 class CudaOperators(Operators):
+    target = "cuda"
     # Kernels count words in 32 bits.
     max_buffer_bytes = 2**32
     key_run = CudaBuilder.key_run

@@ -1,12 +1,11 @@
 """The `webgpu`, `vulkan` and `metal` targets. All are WGSL, and they differ in the variants that they carry."""
 
 from kilnlm import plan
-from kilnlm.errors import KilnError
 from kilnlm_compile.decoder import heads_of, lower_decoder
 from kilnlm_compile.graph import Kernel, Resources
 from kilnlm_compile.kernels.builder import Template
 from kilnlm_compile.kernels.gpu.builder import GpuBuilder
-from kilnlm_compile.kernels.state import MAX_OUTPUTS, PAGE, Heads
+from kilnlm_compile.kernels.state import MAX_OUTPUTS, Heads
 from kilnlm_compile.operators import Bounds, Operators
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.targets import wgsl_variants
@@ -49,15 +48,8 @@ def build(spec: Spec, weights: Weights, context: int, name: str = "webgpu") -> p
 def lower(spec: Spec, weights: Weights, context: int, name: str = "webgpu") -> tuple[plan.Plan, Resources]:
     class Target(WebGpuOperators):
         target = name
+        max_cache_bytes = MAX_BINDING_BYTES if name == "webgpu" else NATIVE_CACHE_BYTES
 
-    binding = MAX_BINDING_BYTES if name == "webgpu" else NATIVE_CACHE_BYTES
-    longest = binding // (2 * heads_of(spec).page_halves) * PAGE
-    slides = spec.window and len(spec.sliding_layers) == spec.layers and spec.window + MAX_BATCH <= longest
-    if context > longest and not slides:
-        raise KilnError(
-            f"For {name}, this model's context can be at most {longest} tokens, not {context}: "
-            f"one layer's cache must fit a binding of {binding >> 20} MiB."
-        )
     # A launch cannot be split across submits, so wide models take smaller batches.
     batch = MAX_BATCH if spec.hidden_size <= 2048 else MAX_BATCH // 2
     programs: dict[plan.Stage, list[Bounds]] = {

@@ -84,7 +84,9 @@ def _summarize_plan(artifact: "Artifact", target: str) -> dict[str, Any]:
     return {
         "memory_bytes": sum(buffer["bytes"] for buffer in plan["buffers"].values()),
         "kernels": len(plan["kernels"]),
-        "launches_per_token": sum(len(programs[0]["launches"]) for programs in plan["stages"].values()),
+        "launches_per_token": sum(
+            len(programs[0]["launches"]) for stage, programs in plan["stages"].items() if stage != "copy"
+        ),
         "libraries": [f"{library['platform']} {library['isa']}" for library in plan.get("libraries", [])],
         "variants": {name: [variant["name"] for variant in choice["variants"]] for name, choice in choices.items()},
         "chosen": records_of(plan),

@@ -8,28 +8,34 @@ from pathlib import Path
 from kilnlm.artifact import Artifact
 from kilnlm.devices.base import Device, NoDeviceError
 from kilnlm.errors import KilnError
+from kilnlm.kv_cache import enlarge_cache
 from kilnlm.plan import Plan
 
 # Best first.
 WGSL_DEVICES = ("metal", "vulkan", "webgpu")
 DEVICES = ("auto", "cpu", "cuda", *WGSL_DEVICES)
 MAX_THREADS = 256
+MAX_CACHE_MB = 10**7
 SPARE_FILES = 128
 # The standard drivers, then NVIDIA's, Tegra's, WSL's, Arm's and Qualcomm's.
 GPU_NODES = ("dri", "nvidia", "nvhost", "dxg", "mali", "kgsl")
 
 
-def open_device(artifact: Artifact, name: str, threads: int | None, portable: bool = False) -> tuple[Device, Plan]:
+def open_device(
+    artifact: Artifact, name: str, threads: int | None, portable: bool = False, cache_mb: float | None = None
+) -> tuple[Device, Plan]:
     if name not in DEVICES:
         raise KilnError(f"There is no device {name!r}. The devices are {', '.join(DEVICES)}.")
     if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
         raise KilnError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}.")
+    if cache_mb is not None and (type(cache_mb) not in (int, float) or not 0 <= cache_mb <= MAX_CACHE_MB):
+        raise KilnError(f"cache_mb must be a number from 0 to {MAX_CACHE_MB:,}, not {cache_mb!r}.")
     if name != "auto":
-        return _open(artifact, name, threads, portable)
+        return _open(artifact, name, threads, portable, cache_mb)
     failures: dict[str, KilnError] = {}
     for candidate in _candidates(artifact):
         try:
-            opened = _open(artifact, candidate, threads, portable)
+            opened = _open(artifact, candidate, threads, portable, cache_mb)
         except KilnError as error:
             failures[candidate] = error
             continue
@@ -41,8 +47,11 @@ def open_device(artifact: Artifact, name: str, threads: int | None, portable: bo
     raise KilnError(reasons or f"{artifact.folder} has no target that this kilnlm can run.")
 
 
-def _open(artifact: Artifact, name: str, threads: int | None, portable: bool) -> tuple[Device, Plan]:
+def _open(
+    artifact: Artifact, name: str, threads: int | None, portable: bool, cache_mb: float | None
+) -> tuple[Device, Plan]:
     plan = artifact.plan(name)
+    enlarge_cache(plan, cache_mb or 0)
     if name == "cpu":
         from kilnlm.devices.cpu import CpuDevice, choose_library
 

@@ -2,12 +2,13 @@
 
 import type { Manifest } from "../artifact.ts";
 import { KilnError } from "../errors.ts";
-import { describe, type GenerateOptions, inRange, resolveOptions, type Sampling, type Settings } from "./options.ts";
+import type { Draw, Request } from "../sampling.ts";
+import { describe, type GenerateOptions, inRange, resolveOptions, type Settings } from "./options.ts";
 import { ChatTemplate, type Message } from "./template.ts";
 import { StopStrings, TextStream } from "./text.ts";
 import { Tokenizer } from "./tokenizer.ts";
 
-export type { GenerateOptions, Message, Sampling };
+export type { GenerateOptions, Message };
 
 export type TokenIds = readonly number[] | Int32Array | Uint32Array;
 
@@ -18,8 +19,7 @@ export interface Chunk {
 }
 
 export interface TokenSource {
-  /** Yield exactly `maxTokens` ids. */
-  generate(prompt: number[], sampling: Sampling, maxTokens: number): AsyncIterable<number>;
+  generate(request: Request): AsyncIterable<Draw>;
 }
 
 export class Generator {
@@ -87,7 +87,8 @@ export class Generator {
     const stream = new TextStream(this.#tokenizer);
     const stops = new StopStrings(settings.ignore_eos ? [] : (this.#manifest.stop_strings ?? []));
     let count = 0;
-    for await (const id of this.#source.generate(prompt, settings.sampling, limit)) {
+    const request = { prompt, sampling: settings.sampling, maxTokens: limit, stopIds };
+    for await (const { token: id } of this.#source.generate(request)) {
       const ended = stopIds.includes(id);
       const piece = ended ? "" : stream.push(id);
       const last = ended || ++count === limit;

@@ -2,15 +2,9 @@
 
 import type { Manifest } from "../artifact.ts";
 import { KilnError } from "../errors.ts";
+import type { Sampling } from "../sampling.ts";
 
 const MAX_FLOAT32 = 3.4028234663852886e38;
-
-export interface Sampling {
-  temperature: number;
-  top_k: number;
-  top_p: number;
-  seed: number;
-}
 
 /** An option that is absent or null takes its default. */
 export interface GenerateOptions {
