@@ -10,7 +10,7 @@ from checkpoints import CHATML, edit_json, make_checkpoint
 from exports import MLC_CHATML, assert_holds_exactly, assert_same_model, compiled, edited_copy, mlc_groups, write_mlc
 from family_cases import GEMMA
 from kilnlm import KilnError
-from kilnlm.template import compile_template
+from kilnlm.dialect import compile_template
 from kilnlm_compile.source import locate
 from text_cases import chat
 

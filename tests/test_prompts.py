@@ -11,7 +11,7 @@ import kilnlm
 from checkpoints import edit_json
 from exports import compiled
 from kilnlm import KilnError
-from kilnlm.template import compile_template
+from kilnlm.dialect import compile_template
 from kilnlm_compile.config import Config
 from kilnlm_compile.generation import stop_strings, stop_token_ids
 from kilnlm_compile.templates import built_in_template, declared_stops

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import kilnlm
+from kilnlm.dialect import compile_template
 from kilnlm.errors import KilnError
 from kilnlm.jsonfile import misfit
-from kilnlm.template import compile_template
 from kilnlm_compile import progress
 
 # Aquila's chat models share one config and tokenizer, so its makers go by name too. The first pattern that matches

@@ -1,64 +1,182 @@
 /** Turns chat messages into a prompt through the model's own Jinja template. */
 
-import { Template } from "@huggingface/jinja";
-import { KilnError } from "../errors.ts";
-import type { Tokenizer } from "./tokenizer.ts";
+import { ContextLengthError, KilnError, messageOf } from "../errors.ts";
+import { Controls } from "./controls.ts";
+import { compileTemplate } from "./dialect.ts";
+import { checkMessages, isObject, joinSystem, MAX_MESSAGES, type Message, mapStrings, type Turn } from "./messages.ts";
+import * as probes from "./probes.ts";
+import { encodeText, type Tokenizer } from "./tokenizer.ts";
 
-export interface Message {
-  role: string;
-  content: string;
-}
+export { checkMessages, type Message, type Turn };
 
-// Templates build control tokens out of the role, and drop or mislabel roles that they do not know.
-const ROLES = ["system", "user", "assistant"];
+/** One template, or several by name. */
+export type Templates = string | Record<string, string>;
+export type Tools = readonly object[] | null;
+export type Variables = Record<string, unknown> | null;
+
+// About what a template adds to each message.
+const FRAME_TOKENS = 4;
 
 export class ChatTemplate {
-  readonly #template: Template;
+  readonly family: string;
+  readonly takesSystem: boolean;
+  readonly takesTools: boolean;
+  readonly #sources: Record<string, string>;
+  readonly #compiled: Record<string, (variables: object) => string> = {};
   readonly #specialTokens: Record<string, string>;
   readonly #tokenizer: Tokenizer;
+  readonly #controls: Controls;
 
-  constructor(source: string, specialTokens: Record<string, string>, tokenizer: Tokenizer) {
-    try {
-      // Python's Jinja reads every kind of line end in a template as "\n".
-      this.#template = new Template(source.replace(/\r\n?/g, "\n"));
-    } catch (cause) {
-      throw new KilnError(`The model's chat template is not valid: ${cause}`, { cause });
-    }
+  constructor(templates: Templates, specialTokens: Record<string, string>, tokenizer: Tokenizer) {
+    this.#sources = typeof templates === "string" ? { default: templates } : templates;
     this.#specialTokens = specialTokens;
     this.#tokenizer = tokenizer;
+    const usual = (this.#sources.default ?? "") + (this.#sources.tool_use ?? "");
+    this.#controls = new Controls(tokenizer, usual);
+    this.family = probes.familyOf(usual);
+    this.takesSystem = this.#keepsSystem(false, []);
+    this.takesTools = probes.shows(() => this.#run(probes.sample(["user"]), { tools: probes.tools(probes.WORD) }));
   }
 
   /** The prompt as text, up to where the assistant's reply starts. */
-  render(messages: readonly Message[]): string {
-    return this.#render(checkMessages(messages));
+  render(messages: readonly Message[], tools?: Tools, variables?: Variables): string {
+    return this.#controls.removeMarks(this.#marked(checkMessages(messages), tools, variables));
   }
 
-  /** The prompt's token ids. Text in a message never becomes a control token. */
-  encode(messages: readonly Message[]): number[] {
-    const escaped = checkMessages(messages).map((turn) => ({ ...turn, content: this.#tokenizer.escape(turn.content) }));
-    return this.#tokenizer.encodeEscaped(this.#render(escaped));
+  /** The prompt's token ids. Nothing in the arguments becomes a control token. */
+  encode(messages: readonly Message[], tools?: Tools, variables?: Variables): number[] {
+    const turns = checkMessages(messages);
+    const ids = this.#controls.encode(this.#marked(turns, tools, variables));
+    if ((tools?.length || turns.some((turn) => turn.role === "tool" || turn.tool_calls)) && !this.takesTools) {
+      throw new KilnError("The chat template has no place for tools, their calls or their results.");
+    }
+    return ids;
   }
 
-  #render(messages: Message[]): string {
-    const request = { messages, add_generation_prompt: true, tools: null, documents: null };
+  /** What the template writes before a message's content. `after` is the role before it, if there is one. */
+  prefix(role: string, after: string | null = null): string {
+    return this.#seam(probes.lead(after, role)).opening;
+  }
+
+  suffix(role: string, after: string | null = null): string {
+    return this.#seam([...probes.lead(after, role), /user|tool/.test(role) ? "assistant" : "user"]).closing;
+  }
+
+  /**
+   * The system messages and the latest turns whose prompt has at most `room` tokens. The last turn always stays.
+   * A turn starts at a user's message, so a call goes with its results. Cuts lie about half the room apart, counted
+   * from the start, so that a growing conversation keeps its cut, and its cached prefix, for many turns.
+   */
+  fit<M extends Message>(messages: readonly M[], room: number, tools?: Tools, variables?: Variables): M[] {
+    const turns = checkMessages(messages, Infinity);
+    if (!(typeof room === "number" && room > 0)) throw new KilnError("room must be a number of tokens above 0.");
+    const kept = <T>(start: number, source: readonly T[]) =>
+      source.filter((_, index) => index >= start || turns[index]?.role === "system");
+    const fits = (some: Turn[]) => {
+      try {
+        return (
+          some.length <= MAX_MESSAGES && this.#controls.encode(this.#marked(some, tools, variables)).length <= room
+        );
+      } catch (error) {
+        if (error instanceof ContextLengthError) return false;
+        throw error;
+      }
+    };
+    if (fits(turns)) return [...messages];
+    const fixed = this.#size(
+      turns[0]?.role === "system" ? turns[0].content : "",
+      mapStrings(tools ?? null, String, "tools"),
+    );
+    const cuts = [];
+    let [start, sinceCut] = [0, 0];
+    for (const [index, { role, content, tool_calls }] of turns.entries()) {
+      if (role === "user") start = index;
+      if (role === "user" && sinceCut > (room - fixed) / 2) {
+        cuts.push(index);
+        sinceCut = 0;
+      }
+      if (role !== "system") sinceCut += this.#size(content, tool_calls);
+    }
+    for (const cut of cuts.reverse()) {
+      if (!fits(kept(cut, turns))) break;
+      start = cut;
+    }
+    return kept(start, messages);
+  }
+
+  /** About how many tokens a message takes. */
+  #size(content: string, data?: Tools): number {
+    const { library, maxCharacters } = this.#tokenizer;
+    const text = content + (data?.length ? JSON.stringify(data) : "");
+    return encodeText(library, text.slice(0, maxCharacters)).length + FRAME_TOKENS;
+  }
+
+  #marked(turns: Turn[], tools: Tools = null, variables: Variables = null): string {
+    if (tools !== null && !(Array.isArray(tools) && tools.every(isObject))) {
+      throw new KilnError("tools must be a list of objects.");
+    }
+    if (!isObject(variables ?? {})) throw new KilnError("chat_template_kwargs must be an object.");
+    const reserved = ["messages", "tools", ...Object.keys(this.#specialTokens)];
+    const taken = Object.keys(variables ?? {}).find((name) => reserved.includes(name));
+    if (taken) throw new KilnError(`chat_template_kwargs cannot set ${taken}.`);
+    const controls = this.#controls;
+    let size = 0;
+    const mark = (text: string, fromModel = false) => {
+      size += text.length;
+      this.#tokenizer.checkLength(size);
+      return controls.escape(text, fromModel);
+    };
+    const given = {
+      ...mapStrings(variables, mark, "chat_template_kwargs"),
+      tools: tools?.length ? mapStrings(tools, mark, "tools") : null,
+    };
+    const escaped = turns.map(({ role, content, reasoning_content: reasoning, ...others }) => ({
+      role,
+      content: mark(content, role === "assistant"),
+      ...(typeof reasoning === "string" && { reasoning_content: mark(reasoning, role === "assistant") }),
+      // The arguments of calls have had their depth checked, and lie four levels down.
+      ...mapStrings(others, mark, "messages", -4),
+    }));
+    const placed = this.#placeSystem(escaped, given.tools !== null);
+    const text = this.#run(placed, given);
+    const assembled = controls.unmarked(text);
+    if (!assembled) return text;
+    // They are the template's own, such as `"<|" + role + "|>"`, if it also makes them with no text to go on.
+    const switches = Object.entries(given).filter(([, value]) => !value || /boolean|number/.test(typeof value));
+    const blank = { ...Object.fromEntries(switches), tools: given.tools && probes.tools() };
+    const own = controls.unmarked(this.#run(placed.map(probes.outline), blank));
+    if (own && own !== assembled) {
+      throw new KilnError("The chat template would make a control token out of text in these messages.");
+    }
+    return own ? controls.trust(text) : text;
+  }
+
+  #placeSystem(turns: Turn[], withTools: boolean): Turn[] {
+    const last = turns.findLastIndex((turn) => turn.role === "system");
+    if (last >= 0 && !this.#keepsSystem(withTools, [])) return joinSystem(turns, 0);
+    if (last <= 0 || this.#keepsSystem(withTools, ["user", "assistant"])) return turns;
+    return joinSystem(turns, Number(turns[0]?.role === "system"));
+  }
+
+  #keepsSystem(withTools: boolean, after: string[]): boolean {
+    const turns = probes.sample([...after, "system", "user"]);
+    return probes.shows(() => this.#run(turns, { tools: withTools ? probes.tools() : null }));
+  }
+
+  #run(messages: Turn[], variables: { tools: Tools }): string {
+    const name = variables.tools && "tool_use" in this.#sources ? "tool_use" : "default";
+    const source = this.#sources[name];
+    if (source === undefined) throw new KilnError("The model has no default chat template.");
     try {
-      return this.#template.render({ ...this.#specialTokens, ...request });
+      this.#compiled[name] ??= compileTemplate(source, this.#specialTokens, (text) => this.#controls.trust(text));
+      return this.#compiled[name]({ ...variables, messages });
     } catch (cause) {
-      throw new KilnError(`The chat template refused these messages: ${(cause as Error).message}`, { cause });
+      throw new KilnError(this.#controls.removeMarks(messageOf(cause)), { cause });
     }
   }
-}
 
-function checkMessages(messages: unknown): Message[] {
-  if (!Array.isArray(messages) || messages.length === 0) {
-    throw new KilnError("messages must be a list of at least one message.");
+  #seam(roles: string[]) {
+    const render = (turns: Turn[]) => this.render(turns, null, { add_generation_prompt: false });
+    return probes.seam(render, (text) => this.#controls.pieces(text), roles);
   }
-  return Array.from(messages, (message, index) => {
-    const { role, content, ...others } = message ?? {};
-    if (!ROLES.includes(role)) throw new KilnError(`messages[${index}] must have a role, one of ${ROLES.join(", ")}.`);
-    if (typeof content !== "string") throw new KilnError(`messages[${index}] must have a string as its content.`);
-    const extra = Object.keys(others).find((key) => others[key] !== undefined && others[key] !== null);
-    if (extra) throw new KilnError(`messages[${index}] has '${extra}', but a message takes only role and content.`);
-    return { role, content };
-  });
 }
