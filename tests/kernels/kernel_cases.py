@@ -18,11 +18,12 @@ from kilnlm.plan import F16, LARGE_WORKGROUPS, PACKED_DOT, SUBGROUPS
 from kilnlm_compile.graph import Resources
 from kilnlm_compile.kernels.cpu.builder import CpuBuilder
 from kilnlm_compile.kernels.cpu.isa import ISAS
+from kilnlm_compile.kernels.cpu.wasm import WASM_ISAS
 from kilnlm_compile.kernels.gpu.builder import GpuBuilder
 from kilnlm_compile.kernels.gpu.matvec import MatVec
 from kilnlm_compile.kernels.gpu.quad_matvec import PackedMatVec, QuadMatVec
 from kilnlm_compile.operators import Bounds
-from kilnlm_compile.targets import cpu, webgpu
+from kilnlm_compile.targets import cpu, wasm, webgpu
 from kilnlm_compile.targets.linker import PLATFORMS
 from kilnlm_compile.targets.wgsl import build_kernel
 from kilnlm_compile.targets.wgsl_variants import FEW_TOKENS, SHORT_CONTEXT, attention_variants, tiled_product
@@ -101,6 +102,10 @@ def table(target):
         default = cpu.CpuOperators
         products = {"single": (default, Bounds(1, CONTEXT), 1), "block": (default, Bounds(128, CONTEXT), 71)}
         attentions = {"short": (Bounds(1, cpu.SHORT_CONTEXT), 1), "split": (Bounds(1, CONTEXT), 1)}
+    if target == "relaxed":
+        # All else is the same code as in relaxed-x86.
+        scaled = [name for name, case in PRODUCTS.items() if case.keywords["format"].scaled]
+        return {f"{name}: {v}": (PRODUCTS[name], *how) for name in scaled for v, how in products.items()}
     attentions["block"] = Bounds(128, CONTEXT), 37
     return {
         **{f"{name}: {v}": (case, *how) for name, case in PRODUCTS.items() for v, how in products.items()},
@@ -133,12 +138,14 @@ def bundle(target, platform=None):
             "expected": rig.expected,
         }
     named = {name: kernel for kernel, name in kernels.items()}
+    for plan in (case["plan"] for case in cases.values()):
+        used = {launch["kernel"] for launch in plan["stages"]["layers"][0]["launches"]}
+        plan["kernels"] = {name: build_kernel(name, named[name]) if on_gpu else {} for name in sorted(used)}
     if on_gpu:
-        for plan in (case["plan"] for case in cases.values()):
-            used = {launch["kernel"] for launch in plan["stages"]["layers"][0]["launches"]}
-            plan["kernels"] = {name: build_kernel(name, named[name]) for name in sorted(used)}
         return {"cases": cases}
-    isa = next(isa for isa in ISAS if isa.name == target)
+    isa = next(isa for isa in (*ISAS, *WASM_ISAS) if isa.name == target)
+    if isa in WASM_ISAS:
+        return {"cases": cases, "code": wasm.build_module(named, isa)[0]}
     library, code, _ = cpu.build_library(named, isa, PLATFORMS[platform or f"linux-{isa.architecture}"])
     return {"cases": cases, "library": library, "code": code}
 

@@ -55,11 +55,16 @@ def check(bundle, case, folder):
     device = open_device(bundle, case, folder)
     try:
         device.submit(case["state"], [Call("layers", 0, case["rows"])])
-        for name, (expected, tolerance) in case["expected"].items():
-            actual = np.frombuffer(device.read(name, expected.nbytes)(), expected.dtype).reshape(expected.shape)
-            np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, equal_nan=False, err_msg=name)
+        for name, (expected, _) in case["expected"].items():
+            compare(case, name, device.read(name, expected.nbytes)())
     finally:
         device.close()
+
+
+def compare(case, name, data):
+    expected, tolerance = case["expected"][name]
+    actual = np.frombuffer(data, expected.dtype, expected.size).reshape(expected.shape)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, equal_nan=False, err_msg=name)
 
 
 @contextmanager

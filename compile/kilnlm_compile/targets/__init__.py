@@ -1,15 +1,15 @@
 """Targets: each turns the decoder into a plan and its kernels."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from kilnlm.errors import KilnError
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.targets.linker import choose_platforms
 from kilnlm_compile.weights import Weights
 
-TARGETS = ("webgpu", "cpu", "cuda", "vulkan", "metal")
-DEFAULT_TARGETS = ("webgpu", "cpu")
+TARGETS = ("webgpu", "wasm", "cpu", "cuda", "vulkan", "metal")
+DEFAULT_TARGETS = ("webgpu", "wasm", "cpu")
 
 
 def check_targets(names: Sequence[str], platforms: Sequence[str] | None) -> None:
@@ -27,10 +27,13 @@ def build_target(
 ) -> dict[str, bytes]:
     """The target's files, by their paths in the artifact."""
     # TVM takes seconds to import, which a refused request should not wait for.
-    from kilnlm_compile.targets import cpu, cuda, webgpu
+    from kilnlm_compile.targets import cpu, cuda, wasm, webgpu
 
+    plan: Mapping[str, object]
     if name == "cpu":
         plan, files = cpu.build(spec, weights, context, platforms)
+    elif name == "wasm":
+        plan, files = wasm.build(spec, weights, context)
     elif name == "cuda":
         plan, files = cuda.build(spec, weights, context), {}
     else:

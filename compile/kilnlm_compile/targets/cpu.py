@@ -3,11 +3,13 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import tvm
 from tvm import tirx
 
 from kilnlm import plan
+from kilnlm.devices.native import RUN, SERVE
 from kilnlm_compile.decoder import STAGES, lower_decoder
 from kilnlm_compile.graph import Kernel, Resources
 from kilnlm_compile.kernels.builder import Template
@@ -87,16 +89,22 @@ def _link(result: plan.Plan, resources: Resources, chosen: Sequence[Platform]) -
 def build_library(
     kernels: Mapping[str, Kernel], isa: Isa, platform: Platform
 ) -> tuple[plan.Library, bytes, dict[str, plan.Kernel]]:
-    functions, described = pool_functions(isa), dict[str, plan.Kernel]()
-    for name, kernel in kernels.items():
-        k = CpuBuilder(isa)
-        functions[name] = k.function(name, kernel.template, kernel.bindings)
-        described[name] = {"writes": k.writes()}
-    options = {"mtriple": platform.triple, "mcpu": "generic", "mattr": list(isa.attributes)}
-    target = tvm.target.Target({"kind": "llvm", **options})
-    module = tvm.IRModule({name: function.with_attr("target", target) for name, function in functions.items()})
-    compiled = tvm.get_global_func("target.build.llvm")(tirx.transform.LowerIntrin()(module), target)
-    code = link(compiled, list(functions), platform)
+    compiled, described = generate(kernels, isa, CpuBuilder, {"mtriple": platform.triple})
+    code = link(compiled, [RUN, SERVE, *kernels], platform)
     # A process never loads one path twice, so other code needs another name.
     file = f"cpu/{platform.name}-{isa.name}-{hashlib.sha256(code).hexdigest()[:12]}{platform.suffix}"
     return {"file": file, "platform": platform.name, "isa": isa.name, "features": list(isa.features)}, code, described
+
+
+def generate(
+    kernels: Mapping[str, Kernel], isa: Isa, builder: type[CpuBuilder], options: Mapping[str, object]
+) -> tuple[Any, dict[str, plan.Kernel]]:
+    """An LLVM module of the kernels and the pool that runs them."""
+    functions, described = pool_functions(isa), dict[str, plan.Kernel]()
+    for name, kernel in kernels.items():
+        k = builder(isa)
+        functions[name] = k.function(name, kernel.template, kernel.bindings)
+        described[name] = {"writes": k.writes()}
+    target = tvm.target.Target({"kind": "llvm", "mcpu": "generic", "mattr": list(isa.attributes), **options})
+    module = tvm.IRModule({name: function.with_attr("target", target) for name, function in functions.items()})
+    return tvm.get_global_func("target.build.llvm")(tirx.transform.LowerIntrin()(module), target), described

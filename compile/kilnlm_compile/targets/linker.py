@@ -52,7 +52,7 @@ def choose_platforms(names: Sequence[str] | None) -> list[Platform]:
 
 def link(module: Any, exports: Sequence[str], platform: Platform) -> bytes:
     """A library that imports nothing, from a TVM LLVM module."""
-    source, output = "kernels.o", f"kernels{platform.suffix}"
+    output = f"kernels{platform.suffix}"
     commands = {
         # The largest page size of any Linux on arm64.
         "linux": ["ld.lld", "-shared", "--no-undefined", "-s", "-z", "max-page-size=65536", "-o", output],
@@ -62,10 +62,14 @@ def link(module: Any, exports: Sequence[str], platform: Platform) -> bytes:
         ],
         "windows": ["lld-link", "-dll", "-noentry", "-Brepro", f"-out:{output}", *(f"-export:{n}" for n in exports)],
     }
+    return run_linker(module, commands[platform.system], output, platform.name)
+
+
+def run_linker(module: Any, arguments: Sequence[str], output: str, system: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
-        module.write_to_file(str(Path(folder, source)))
-        command = [sys.executable, "-m", "ziglang", *commands[platform.system], source]
+        module.write_to_file(str(Path(folder, "kernels.o")))
+        command = [sys.executable, "-m", "ziglang", *arguments, "kernels.o"]
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
         if result.returncode:
-            raise KilnError(f"Could not link the kernels for {platform.name}: {result.stderr.strip()}")
+            raise KilnError(f"Could not link the kernels for {system}: {result.stderr.strip()}")
         return Path(folder, output).read_bytes()

@@ -11,7 +11,6 @@ from kilnlm_compile.kernels.vectors import (
     HUGE,
     Expr,
     ceil_div,
-    convert,
     greatest,
     join,
     lane_indices,
@@ -145,7 +144,7 @@ class _Product:
                 if self.ahead is not None:
                     for offset in range(0, vectors * lanes, CACHE_LINE // 2):
                         self.cache.prefetch(at + self.ahead + columns[0] + offset)
-                right = [k.let(convert("float32", self.cache.load(at + column, lanes))) for column in columns]
+                right = [k.let(k.from_halves(self.cache.load(at + column, lanes))) for column in columns]
                 for row, cells in enumerate(tile):
                     factor = k.let(splat(left[left_at + row * depth + step], lanes))
                     for cell, vector in zip(cells, right, strict=True):

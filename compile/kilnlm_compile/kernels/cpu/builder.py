@@ -136,10 +136,17 @@ class CpuBuilder(Builder):
         return z * polynomial(self.let(z * z), LOG2_TERMS) + convert("float32", exponent)
 
     def unpack_halves(self, word: Expr) -> Expr:
-        return convert("float32", bitcast("float16", word))
+        return self.from_halves(bitcast("float16", word))
 
     def store_halves(self, name: str, offset: Expr, value: Expr) -> None:
-        self.memory(name, "float16").store(offset, convert("float16", value))
+        self.memory(name, "float16").store(offset, self.to_halves(value))
+
+    def from_halves(self, halves: Expr) -> Expr:
+        """Use this and `to_halves` in place of casts, which WebAssembly lacks."""
+        return convert("float32", halves)
+
+    def to_halves(self, value: Expr) -> Expr:
+        return convert("float16", value)
 
     def _bind(self, name: str, dtype: str) -> Array:
         element = DataType(dtype)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from kilnlm_compile.formats import Q8, Format
+from kilnlm_compile.formats import CHUNKS, GROUP, Q8, Format
 from kilnlm_compile.kernels.builder import Builder
 from kilnlm_compile.kernels.vectors import Expr, bitcast, convert, lanes_of, pick, splat, total
 
@@ -26,12 +26,26 @@ class Isa:
     dot: Dot
     unsigned_bytes: bool = False
     """Whether `dot` takes 8-bit codes as they are stored. Otherwise it wants them signed."""
+    wide_inputs: bool = False
+    """Whether `dot` takes each four inputs as two words of int16: the even columns, then the odd ones."""
 
     def signs(self, format: Format) -> bool:
         return format == Q8 and not self.unsigned_bytes
 
+    @property
+    def input_words(self) -> int:
+        """Words that hold a group of inputs."""
+        return CHUNKS * (1 + self.wide_inputs)
 
-def _intrinsic(dtype: str, name: str, *operands: Expr) -> Expr:
+    def pack_inputs(self, codes: Expr) -> Expr:
+        """A group's inputs, from int32 lanes to the words that `dot` takes."""
+        if not self.wide_inputs:
+            return bitcast("int32", convert("int8", codes))
+        order = (first + column for first in range(0, GROUP, 4) for column in (0, 2, 1, 3))
+        return bitcast("int32", pick(convert("int16", codes), order))
+
+
+def intrinsic(dtype: str, name: str, *operands: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(dtype, f"llvm.{name}", *operands)
 
 
@@ -40,13 +54,13 @@ def _accumulating(name: str) -> Dot:
 
     def dot(k: Builder, format: Format, weights: Sequence[Expr], inputs: Sequence[Expr], start: Expr) -> Expr:
         for w, x in zip(weights, inputs, strict=True):
-            start = _intrinsic(str(start.ty.dtype), name, start, bitcast("int8", w), bitcast("int8", x))
+            start = intrinsic(str(start.ty.dtype), name, start, bitcast("int8", w), bitcast("int8", x))
         return start
 
     return dot
 
 
-def _sum_runs(terms: Sequence[Expr], largest_weight: int) -> list[Expr]:
+def sum_runs(terms: Sequence[Expr], largest_weight: int) -> list[Expr]:
     """Add as many terms at a time as cannot overflow 16 bits."""
     run = (2**15 - 1) // (127 * largest_weight)
     return [total(terms[first : first + run]) for first in range(0, len(terms), run)]
@@ -54,17 +68,17 @@ def _sum_runs(terms: Sequence[Expr], largest_weight: int) -> list[Expr]:
 
 def _avx2_dot(k: Builder, format: Format, weights: Sequence[Expr], inputs: Sequence[Expr], start: Expr) -> Expr:
     def pairs(w: Expr, x: Expr) -> Expr:
-        return _intrinsic("int16x16", "x86.avx2.pmadd.ub.sw", w, x)
+        return intrinsic("int16x16", "x86.avx2.pmadd.ub.sw", w, x)
 
     def widen(sums: Expr) -> Expr:
-        return _intrinsic("int32x8", "x86.avx2.pmadd.wd", sums, splat(tirx.const(1, "int16"), 16))
+        return intrinsic("int32x8", "x86.avx2.pmadd.wd", sums, splat(tirx.const(1, "int16"), 16))
 
     def signed(a: Expr, by: Expr) -> Expr:
-        return _intrinsic("int8x32", "x86.avx2.psign.b", a, by)
+        return intrinsic("int8x32", "x86.avx2.psign.b", a, by)
 
     operands = [(bitcast("int8", w), bitcast("int8", x)) for w, x in zip(weights, inputs, strict=True)]
     if format != Q8:
-        return start + total(map(widen, _sum_runs([pairs(w, x) for w, x in operands], 2 * (2**format.bits - 1))))
+        return start + total(map(widen, sum_runs([pairs(w, x) for w, x in operands], 2 * (2**format.bits - 1))))
     # Offset bytes would saturate, so the weights hand their signs to the inputs.
     return start + total(widen(pairs(signed(w, w), signed(x, w))) for w, x in operands)
 
@@ -79,7 +93,7 @@ def _widening_dot(k: Builder, format: Format, weights: Sequence[Expr], inputs: S
         value = k.let(value)
         return total(pick(value, range(first, lanes_of(value), 2)) for first in (0, 1))
 
-    runs = (convert("int32", run) for run in _sum_runs(products, min(2**format.bits - 1, 128)))
+    runs = (convert("int32", run) for run in sum_runs(products, min(2**format.bits - 1, 128)))
     return start + add_neighbours(total(map(add_neighbours, runs)))
 
 

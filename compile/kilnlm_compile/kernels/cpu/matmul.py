@@ -13,18 +13,20 @@ from kilnlm_compile.kernels.vectors import Expr, bitcast, convert, greatest, lea
 
 # Tokens that share one unpacking of the weights.
 TOKEN_BLOCK = 32
-SCALE_AT, OFFSET_AT = CHUNKS, CHUNKS + 1
+SCALE_AT, OFFSET_AT, INPUTS_AT = range(3)
 # Far enough ahead to cover the latency of memory, and to cross the page boundaries where hardware prefetch stops.
 PREFETCH_WORDS = 512
 
 
-def record_words(format: Format) -> int:
-    """One token's group of prepared input: 32 floats, or 32 bytes, their scale, and what the codes' offset adds."""
-    return GROUP if format == F16 else CHUNKS + 2
+def record_words(format: Format, input_words: int) -> int:
+    """One token's group of prepared input: 32 floats, or a scale, what the codes' offset adds, and 32 integers."""
+    return GROUP if format == F16 else INPUTS_AT + input_words
 
 
 def prepared_words(input: Input, format: Format, tokens: int) -> int:
-    return -(-tokens // min(tokens, TOKEN_BLOCK)) * min(tokens, TOKEN_BLOCK) * input.groups * record_words(format)
+    """Enough for any instruction set."""
+    width = min(tokens, TOKEN_BLOCK)
+    return -(-tokens // width) * width * input.groups * record_words(format, 2 * CHUNKS)
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Prepare:
             if input.has_gain:
                 value *= k.memory("gain", "float32").load(group * GROUP, GROUP)
             (value,) = hadamard(k, [value]) if input.rotated else [k.let(value)]
-            at = k.let(((block * input.groups + group) * width + token) * record_words(self.format))
+            at = k.let(((block * input.groups + group) * width + token) * record_words(self.format, k.isa.input_words))
             if self.format == F16:
                 out.store(at, bitcast("int32", value * factor))
                 return
@@ -62,7 +64,7 @@ class Prepare:
             largest = bitcast("float32", k.across_lanes(greatest, bitcast("int32", value) & 0x7FFFFFFF))
             codes = k.let(k.round(value * (127.0 / greatest(largest, 1e-30))))
             offset = 0 if k.isa.signs(self.format) else self.format.zero
-            out.store(at, bitcast("int32", convert("int8", codes)))
+            out.store(at + INPUTS_AT, k.isa.pack_inputs(codes))
             out[at + SCALE_AT] = bitcast("int32", largest * (factor / 127.0))
             out[at + OFFSET_AT] = k.across_lanes(add, codes) * -offset
 
@@ -102,7 +104,7 @@ class MatMul:
             for start, cell in zip(starts, sums, strict=True):
                 for part in self._parts():
                     unpacked = self._unpack(k, block, start, part)
-                    self._accumulate(k, cell, unpacked, k.let(group * record_words(op.format)), part)
+                    self._accumulate(k, cell, unpacked, k.let(group * record_words(op.format, k.isa.input_words)), part)
         for start, cell in zip(starts, sums, strict=True):
             op.epilogue.apply(k, k.block, k.let(k.first_row + k.group * TILE + start), k.let(cell.value))
 
@@ -112,11 +114,11 @@ class MatMul:
         rows = k.let(State(k).rows(op.input.stage))
         width, count = k.let(least(rows, TOKEN_BLOCK)), k.let(least(rows - k.block * TOKEN_BLOCK, TOKEN_BLOCK))
         tile_words = op.input.groups * op.format.block_words
-        together = 2
+        together = 2 if k.isa.registers >= 16 else 1
         with k.loop(count) as token:
             sums.clear(token * strip, strip)
         with k.loop(op.input.groups) as group:
-            records = k.let((k.block * op.input.groups + group) * width * record_words(op.format))
+            records = k.let((k.block * op.input.groups + group) * width * record_words(op.format, k.isa.input_words))
             first_block = k.let(k.group * (strip // TILE) * tile_words + group * op.format.block_words)
             for tile in range(strip // TILE):
                 self._prefetch(weights, first_block + (strip // TILE + tile) * tile_words)
@@ -127,7 +129,7 @@ class MatMul:
                         self._unpack(k, first_block + at // TILE * tile_words, at % TILE, part) for at in starts
                     ]
                     with k.loop(count) as token:
-                        record = k.let(records + token * record_words(op.format))
+                        record = k.let(records + token * record_words(op.format, k.isa.input_words))
                         cells = [k.cell(sums.load(token * strip + start, lanes)) for start in starts]
                         for cell, vectors in zip(cells, unpacked, strict=True):
                             self._accumulate(k, cell, vectors, record, part)
@@ -171,6 +173,6 @@ class MatMul:
                 cell.value += column * bitcast("float32", x[record + part + index])
             return
         *weights, scales = unpacked
-        inputs = [splat(x[record + index], k.lanes) for index in range(CHUNKS)]
+        inputs = [splat(x[record + INPUTS_AT + index], k.lanes) for index in range(k.isa.input_words)]
         dots = k.isa.dot(k, self.op.format, weights, inputs, splat(x[record + OFFSET_AT], k.lanes))
         cell.value += convert("float32", dots) * (scales * bitcast("float32", x[record + SCALE_AT]))

@@ -19,6 +19,8 @@ from kilnlm_compile.kernels.vectors import Expr, convert, least, select
 SPINS = 512
 # An idle worker outlasts the gap between two tokens, then goes back to Python to sleep.
 PATIENCE = SPINS + 4096
+# WebAssembly can neither pause nor yield, so its spins are far shorter.
+WASM_PATIENCE = 2**18
 # More tasks than threads even out slow cores and uneven work. But each task starts with nothing prefetched, which
 # shows when there is only one row.
 TASKS_PER_THREAD, TASKS_PER_THREAD_FOR_ONE_ROW = 8, 2
@@ -26,21 +28,22 @@ TASKS_PER_THREAD, TASKS_PER_THREAD_FOR_ONE_ROW = 8, 2
 _PAUSES = {
     "x86_64": ("@llvm.x86.sse2.pause()", "@llvm.x86.sse2.pause()"),
     "arm64": ("@llvm.aarch64.isb(i32)", "@llvm.aarch64.isb(i32 15)"),
+    "wasm32": ("@llvm.donothing()", "@llvm.donothing()"),
 }
 
 
 def _primitives(isa: Isa) -> str:
     """LLVM IR for what TIR lacks: atomics, calls through a pointer, and the spin-wait hint."""
     declaration, pause = _PAUSES[isa.architecture]
-    parameters = ", ".join(
-        [f"i64 %p{index}" for index in range(native.MAX_BINDINGS + 1)] + [f"i32 %{n}" for n in "abc"]
-    )
+    buffers, numbers = range(native.MAX_BINDINGS + 1), "i32 %a, i32 %b, i32 %c"
+    addresses, pointers = (", ".join(f"{name}{index}" for index in buffers) for name in ("i64 %at", "ptr %p"))
+    casts = "".join(f"%p{index} = inttoptr i64 %at{index} to ptr\n " for index in buffers)
     bodies = {
         "i64 @load(i64 %at)": "%v = load atomic i64, ptr %p acquire, align 8\n ret i64 %v",
         "void @store(i64 %at, i64 %v)": "store atomic i64 %v, ptr %p release, align 8\n ret void",
         "i64 @add(i64 %at, i64 %v)": "%old = atomicrmw add ptr %p, i64 %v acq_rel\n ret i64 %old",
         "void @call(i64 %at)": "call i32 %p()\n ret void",
-        f"void @launch(i64 %at, {parameters})": f"call i32 %p({parameters})\n ret void",
+        f"void @launch(i64 %at, {addresses}, {numbers})": f"{casts}call void %p({pointers}, {numbers})\n ret void",
         "void @relax(i64 %at)": f"call void {pause}\n ret void",
     }
     functions = (f"define {head} {{\n %p = inttoptr i64 %at to ptr\n {body}\n}}" for head, body in bodies.items())
@@ -49,6 +52,10 @@ def _primitives(isa: Isa) -> str:
 
 class _Pool(CpuBuilder):
     """Addresses and values are all int64."""
+
+    @property
+    def yields(self) -> bool:
+        return self.isa.architecture != "wasm32"
 
     def build(self, name: str, emit: Callable[..., None], *names: str) -> Any:
         self.control, self.own_scratch, *rest = parameters = [tirx.Var(n, "int64") for n in ("control", "own", *names)]
@@ -87,8 +94,9 @@ class _Pool(CpuBuilder):
                 idle.value = 0
         with self.when(idle.value > 0):
             self.do("relax", self.control)
-        with self.when(idle.value > SPINS):
-            self.do("call", self.load(self.control, native.YIELD))
+        if self.yields:
+            with self.when(idle.value > SPINS):
+                self.do("call", self.load(self.control, native.YIELD))
 
 
 def _run(k: _Pool, launches: Expr, count: Expr, rows: Expr) -> None:
@@ -116,11 +124,11 @@ def _run(k: _Pool, launches: Expr, count: Expr, rows: Expr) -> None:
 
 
 def _serve(k: _Pool) -> None:
-    idle = k.cell(0)
-    with k.repeat_while(idle.value < PATIENCE):
+    idle, patience = k.cell(0), PATIENCE if k.yields else WASM_PATIENCE
+    with k.repeat_while(idle.value < patience):
         k.work_or_wait(idle)
         # Nothing would wake a worker that left in the middle of a program.
-        with k.when(idle.value == PATIENCE), k.when(k.load(k.control, native.RUNNING) == 1):
+        with k.when(idle.value == patience), k.when(k.load(k.control, native.RUNNING) == 1):
             idle.value = SPINS
 
 

@@ -1,0 +1,87 @@
+"""WebAssembly as an instruction set: its three ways to multiply bytes, and what stands in for f16."""
+
+from collections.abc import Sequence
+
+from tvm import DataType
+
+from kilnlm_compile.formats import Q4, Q8, Format
+from kilnlm_compile.kernels.builder import Array, Builder
+from kilnlm_compile.kernels.cpu.builder import CpuBuilder, Memory
+from kilnlm_compile.kernels.cpu.isa import Dot, Isa, intrinsic, sum_runs
+from kilnlm_compile.kernels.vectors import Expr, bitcast, convert, select, splat, total, unsigned
+
+# From an f16's bias of the exponent to an f32's.
+REBIAS = 127 - 15
+DROPPED_BITS = 23 - 10
+
+
+class _Unfetched(Memory):
+    def prefetch(self, offset: Expr) -> None:
+        """There is no such instruction."""
+
+
+class WasmBuilder(CpuBuilder):
+    def from_halves(self, halves: Expr) -> Expr:
+        # Widening copies the sign, and the mask clears all of its copies but the top one.
+        bits = convert("int32", bitcast("int16", halves)) << DROPPED_BITS & ~0x70000000
+        return bitcast("float32", bits) * 2.0**REBIAS
+
+    def to_halves(self, value: Expr) -> Expr:
+        """Rounds to the nearest, and to even, for values that an f16 can hold."""
+        bits = self.let(bitcast("int32", value))
+        size = self.let(bits & 0x7FFFFFFF)
+        half_step = (1 << DROPPED_BITS - 1) - 1 + (size >> DROPPED_BITS & 1)
+        normal = (size - (REBIAS << 23) + half_step) >> DROPPED_BITS
+        # A float's last bit is worth 2 ** -24 at one half, as a subnormal f16's is.
+        subnormal = bitcast("int32", bitcast("float32", size) + 0.5) - bitcast("int32", splat(0.5, 1))
+        halves = select(size < (REBIAS + 1) << 23, subnormal, normal) | bits >> 16 & 0x8000
+        return bitcast("float16", convert("uint16", halves))
+
+    def _bind(self, name: str, dtype: str) -> Array:
+        element = DataType(dtype)
+        return _Unfetched(self, self._declare(name, str(element.with_lanes(1))), element.lanes)
+
+
+def _widen(sums: Expr) -> Expr:
+    return intrinsic("int32x4", "wasm.extadd.pairwise.signed", sums)
+
+
+def _simd_dot(k: Builder, format: Format, weights: Sequence[Expr], inputs: Sequence[Expr], start: Expr) -> Expr:
+    """Plain SIMD multiplies nothing narrower than 16 bits."""
+    columns = [bitcast("int16", word >> unsigned(shift) & unsigned(0x00FF00FF)) for word in weights for shift in (0, 8)]
+    operands = [(w, bitcast("int16", x)) for w, x in zip(columns, inputs, strict=True)]
+    if format == Q8:
+        return start + total(intrinsic("int32x4", "wasm.dot", w, x) for w, x in operands)
+    return start + total(map(_widen, sum_runs([w * x for w, x in operands], 2**format.bits - 1)))
+
+
+def _relaxed(pairs: bool) -> Dot:
+    """A relaxed product is the same on all processors only if one operand has seven bits, so q8 goes by halves."""
+
+    def dot(k: Builder, format: Format, weights: Sequence[Expr], inputs: Sequence[Expr], start: Expr) -> Expr:
+        if format == Q8:
+            low, high = ([word >> unsigned(shift) & unsigned(0x0F0F0F0F) for word in weights] for shift in (0, 4))
+            return dot(k, Q4, low, inputs, start) + (dot(k, Q4, high, inputs, splat(0, 4)) << 4)
+        operands = [(bitcast("int8", x), bitcast("int8", w)) for w, x in zip(weights, inputs, strict=True)]
+        if pairs:
+            products = [intrinsic("int16x8", "wasm.relaxed.dot.i8x16.i7x16.signed", *each) for each in operands]
+            return start + total(map(_widen, sum_runs(products, 2 * (2**format.bits - 1))))
+        for each in operands:
+            start = intrinsic("int32x4", "wasm.relaxed.dot.i8x16.i7x16.add.signed", *each, start)
+        return start
+
+    return dot
+
+
+_SIMD = ("+simd128", "+atomics", "+bulk-memory")
+_RELAXED = (*_SIMD, "+relaxed-simd")
+# What an engine leaves of x86's sixteen.
+_REGISTERS = 14
+
+WASM_ISAS = (
+    Isa("simd", "wasm32", 4, _REGISTERS, _SIMD, (), _simd_dot, unsigned_bytes=True, wide_inputs=True),
+    # One instruction on arm64, and on x86 with VNNI.
+    Isa("relaxed", "wasm32", 4, _REGISTERS, _RELAXED, (), _relaxed(pairs=False), unsigned_bytes=True),
+    # Any other x86 takes three for that, and one for sums of pairs.
+    Isa("relaxed-x86", "wasm32", 4, _REGISTERS, _RELAXED, (), _relaxed(pairs=True), unsigned_bytes=True),
+)
