@@ -69,10 +69,11 @@ class Stepper:
             for position in range(start, end):
                 records += job.tokens[position], position, table, lease.long
             if isinstance(job, Generation) and end == len(job.tokens):
-                job.sampler.write(state, len(outputs))
                 state.outputs[len(outputs), layout.OUTPUT_TOKEN] = len(records) // layout.TOKEN_WORDS - 1
                 outputs.append((job, end))
         state.tokens.reshape(-1)[: len(records)] = records
+        for output, (job, _) in enumerate(outputs):
+            job.sampler.write(state, output)
         rows = len(records) // layout.TOKEN_WORDS
         calls = [self._call("layers", rows, max(run.end for run in runs))]
         if outputs:

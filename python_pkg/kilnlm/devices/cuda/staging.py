@@ -31,6 +31,8 @@ class Staging:
             _free(ring.pop(0))
         if len(ring) < RING:
             copied = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            # The state grows a little with each step.
+            size = 1 << (size - 1).bit_length()
             ring.insert(0, Area(int(checked(driver.cuMemAllocHost(size))), size, copied))
         ring.append(ring.pop(0))
         ring[-1].wait()
