@@ -4,7 +4,7 @@ import { readFile, rm, writeFile } from "node:fs/promises";
 import { build } from "esbuild";
 
 /** What the runtime and the page are bundled with. */
-const LIBRARIES = ["@huggingface/jinja", "@huggingface/tokenizers", "@mlc-ai/web-xgrammar", "marked"];
+const LIBRARIES = ["@huggingface/jinja", "@huggingface/tokenizers", "@mlc-ai/web-xgrammar", "@noble/hashes", "marked"];
 
 /** Resolves to the esbuild options that anything else in that folder should use. */
 export async function bundleRuntime(outdir) {

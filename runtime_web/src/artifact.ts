@@ -1,5 +1,9 @@
-import { defined, KilnError, messageOf } from "./errors.ts";
-import type { Plan } from "./plan.ts";
+import { sha256 as portableSha256 } from "@noble/hashes/sha2.js";
+import { defined } from "./errors.ts";
+import { bytesOf, type ModelCache } from "./files/cache.ts";
+import { download } from "./files/download.ts";
+import type { Source } from "./files/source.ts";
+import { Lock } from "./promises.ts";
 
 /** An artifact's `kilnlm.json`. docs/artifact.md describes each field. */
 export interface Manifest {
@@ -21,101 +25,80 @@ export interface Manifest {
 export interface Progress {
   loaded: number;
   total: number;
+  /** How much of `loaded` came from the cache. */
+  cached: number;
 }
 
-const FORMAT = 2;
-const TOKENIZER = "tokenizer.json";
-const CHAT_TEMPLATE = "chat_template.jinja";
+export interface LoadHooks {
+  onProgress?: (progress: Progress) => void;
+  signal: AbortSignal;
+}
 
-/** One target of a compiled model's folder on a web server. Every file is checked against the manifest. */
+export const TOKENIZER = "tokenizer.json";
+export const CHAT_TEMPLATE = "chat_template.jinja";
+const PROGRESS_STEPS = 1000;
+
+/** One load's view of a compiled model's folder. Every file is checked against the manifest, wherever it comes from. */
 export class Artifact {
-  readonly #planPath: string;
-  readonly #total: number;
-  #loaded = 0;
+  /** Held by whatever copies a file, as hashing and uploading do, so that there is one such copy at a time. */
+  readonly copying = new Lock();
+  readonly #progress: Progress;
+  #reported = 0;
 
-  private constructor(
+  /** `paths` are the files that will be read. */
+  constructor(
     readonly manifest: Manifest,
-    private readonly folder: URL,
-    target: string,
-    private readonly signal: AbortSignal,
-    private readonly onProgress?: (progress: Progress) => void,
+    paths: string[],
+    private readonly source: Source,
+    private readonly cache: ModelCache | undefined,
+    private readonly hooks: LoadHooks,
   ) {
-    this.#planPath = `${target}/plan.json`;
-    const shards = Object.values(manifest.tensors).map(({ file }) => file);
-    const needed = new Set([TOKENIZER, CHAT_TEMPLATE, this.#planPath, ...shards]);
-    this.#total = [...needed].reduce((sum, path) => sum + (manifest.files[path]?.bytes ?? 0), 0);
+    this.#progress = { loaded: 0, total: bytesOf(manifest, paths), cached: 0 };
   }
 
-  static async open(
-    folder: URL,
-    target: string,
-    signal: AbortSignal,
-    onProgress?: (progress: Progress) => void,
-  ): Promise<Artifact> {
-    const url = new URL("kilnlm.json", folder);
-    const manifest: Manifest | null = await download(url, { signal, cache: "no-cache" }, (response) => response.json());
-    if (manifest?.format !== FORMAT) {
-      throw new KilnError(`${url} has format version ${manifest?.format}, and this runtime reads version ${FORMAT}.`);
-    }
-    if (!manifest.targets.includes(target)) {
-      throw new KilnError(`${manifest.name} has no ${target} target. Compile it with --target ${target}.`);
-    }
-    return new Artifact(manifest, folder, target, signal, onProgress);
+  entry(path: string): Manifest["files"][string] {
+    return defined(this.manifest.files[path], path);
   }
 
-  async plan(): Promise<Plan> {
-    return JSON.parse(await this.#text(this.#planPath));
+  async text(path: string): Promise<string> {
+    return new TextDecoder().decode(await this.read(path));
   }
 
-  planDigest(): string {
-    return defined(this.manifest.files[this.#planPath], this.#planPath).sha256;
-  }
-
-  tokenizer(): Promise<string> {
-    return this.#text(TOKENIZER);
-  }
-
-  async chatTemplate(): Promise<string | null> {
-    return CHAT_TEMPLATE in this.manifest.files ? this.#text(CHAT_TEMPLATE) : null;
-  }
-
-  async read(path: string): Promise<Uint8Array<ArrayBuffer>> {
-    const { bytes, sha256 } = defined(this.manifest.files[path], path);
-    // The query keeps caches from answering with the file of an earlier compile.
-    const url = new URL(`${path}?sha256=${sha256}`, this.folder);
-    const damaged = (how: string) => new KilnError(`${new URL(path, this.folder)} is damaged: ${how}.`);
-    const data = new Uint8Array(bytes);
-    let received = 0;
-    const write = (chunk: Uint8Array) => {
-      if (received + chunk.length > bytes) throw damaged(`it is longer than ${bytes} bytes`);
-      data.set(chunk, received);
-      received += chunk.length;
-      this.#loaded += chunk.length;
-      this.onProgress?.({ loaded: this.#loaded, total: this.#total });
+  /** The file's bytes, at the start of `into` if that is given. */
+  async read(path: string, into?: ArrayBuffer): Promise<Uint8Array<ArrayBuffer>> {
+    const { bytes, sha256 } = this.entry(path);
+    const { cache, hooks } = this;
+    const data = new Uint8Array(into ?? new ArrayBuffer(bytes), 0, bytes);
+    const isSound = async () => (await this.copying.run(() => sha256Of(data))) === sha256;
+    let counted = 0;
+    // Progress stands still while a file comes for the second time.
+    const onBytes = (received: number) => {
+      if (received > counted) this.#advance(received - counted, received === bytes);
+      counted = Math.max(counted, received);
     };
-    await download(url, { signal: this.signal }, async ({ body }) => body?.pipeTo(new WritableStream({ write })));
-    if (received < bytes) throw damaged(`it has ${received} of its ${bytes} bytes`);
-    if ((await sha256Of(data)) !== sha256) throw damaged("its SHA-256 is not the one in the manifest");
+    const obtain = async () => {
+      if (await cache?.recall(sha256, data, isSound)) {
+        this.#progress.cached += bytes;
+        return onBytes(bytes);
+      }
+      await download(this.source, { path, sha256, data, isSound, onBytes }, hooks.signal);
+      await cache?.keep(sha256, data);
+    };
+    await (cache ? cache.inTurn(sha256, hooks.signal, obtain) : obtain());
     return data;
   }
 
-  async #text(path: string): Promise<string> {
-    return new TextDecoder().decode(await this.read(path));
+  #advance(bytes: number, ended: boolean): void {
+    this.#progress.loaded += bytes;
+    const { loaded, total } = this.#progress;
+    if (this.hooks.signal.aborted || (!ended && loaded - this.#reported < total / PROGRESS_STEPS)) return;
+    this.#reported = loaded;
+    this.hooks.onProgress?.({ ...this.#progress });
   }
 }
 
-async function download<T>(url: URL, init: RequestInit, read: (response: Response) => Promise<T>): Promise<T> {
-  try {
-    const response = await fetch(url, init);
-    if (!response.ok) throw new Error(`the server answered ${response.status}.`);
-    return await read(response);
-  } catch (cause) {
-    if (cause instanceof KilnError) throw cause;
-    throw new KilnError(`Cannot read ${url.origin}${url.pathname}: ${messageOf(cause)}`, { cause });
-  }
-}
-
-async function sha256Of(data: BufferSource): Promise<string> {
-  const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", data));
+async function sha256Of(data: Uint8Array<ArrayBuffer>): Promise<string> {
+  // A page on plain HTTP has no `crypto.subtle`.
+  const digest = crypto.subtle ? new Uint8Array(await crypto.subtle.digest("SHA-256", data)) : portableSha256(data);
   return Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("");
 }

@@ -1,9 +1,12 @@
 /** A loaded model, on the thread that runs it. Every argument and result can cross to or from a worker. */
 
-import { Artifact, type Progress } from "./artifact.ts";
-import type { Device, DeviceInfo } from "./device.ts";
+import type { Progress } from "./artifact.ts";
 import { Engine } from "./engine.ts";
-import { unlessAborted } from "./promises.ts";
+import { disposed } from "./errors.ts";
+import type { Source } from "./files/source.ts";
+import { Loader, type ModelSummary, type Settings, type Started, type TextHandler } from "./loader.ts";
+import { type KernelTime, profile } from "./profile.ts";
+import { droppable, Lock } from "./promises.ts";
 import {
   type Chunk,
   type GenerateOptions,
@@ -13,107 +16,120 @@ import {
   type TokenSource,
 } from "./text/generation.ts";
 import type { Outcomes } from "./tuning/records.ts";
-import { requestDevice } from "./webgpu/adapter.ts";
-import { WebGpuDevice } from "./webgpu/device.ts";
 
-export interface ModelInfo {
-  name: string;
-  quant: string;
-  context_length: number;
-  device: DeviceInfo;
+export interface ModelInfo extends ModelSummary {
   /** For each operator, the kernel variant that this GPU runs, and why. */
   choices: Outcomes;
 }
 
-export interface LoadHooks {
-  onProgress?: (progress: Progress) => void;
-  signal?: AbortSignal;
+/** Both are called again if the model is loaded again. */
+export interface BackendEvents {
+  progress(progress: Progress): void;
+  started(info: ModelInfo): void;
+}
+
+interface Running extends Started {
+  engine: Engine;
 }
 
 export class Backend {
-  readonly #streams = new Map<number, { chunks: AsyncGenerator<Chunk>; stop: AbortController }>();
+  readonly #streams = new Map<number, { chunks: AsyncGenerator<unknown>; stop: AbortController }>();
   #lastStream = 0;
+  /** Nothing else uses the device while it is replaced or timed. */
+  readonly #turns = new Lock();
+  readonly #life = new AbortController();
+  // `load` sets these, and nothing else is called before it has resolved.
+  #loader!: Loader;
+  #generator!: Generator;
+  #running!: Running;
 
-  private constructor(
-    private readonly modelInfo: ModelInfo,
-    private readonly device: Device,
-    private readonly engine: Engine,
-    private readonly generator: Generator,
-  ) {}
+  constructor(private readonly events: BackendEvents) {}
 
-  static async load(folder: string, portable: boolean, { onProgress, signal }: LoadHooks): Promise<Backend> {
-    const opened = await requestDevice(portable);
-    const [device, info] = [new WebGpuDevice(opened), opened.info];
-    const downloads = new AbortController();
-    const build = async () => {
-      const artifact = await Artifact.open(new URL(folder), info.name, downloads.signal, onProgress);
-      const { manifest } = artifact;
-      const plan = await artifact.plan();
-      const text = Promise.all([artifact.tokenizer(), artifact.chatTemplate()]);
-      // The tokenizer is built while the weights download, which is before there is an engine.
-      const source: TokenSource = { generate: (...request) => engine.generate(...request) };
-      const [generator, { plan: chosen, choices }] = await Promise.all([
-        text.then(([tokenizer, template]) => new Generator(manifest, tokenizer, template, source)),
-        device.start(artifact, plan, portable),
-      ]);
-      const engine = new Engine(chosen, device, manifest.spec.vocab_size);
-      const { name, quant, context_length } = manifest;
-      return new Backend({ name, quant, context_length, device: info, choices }, device, engine, generator);
-    };
-    try {
-      return await unlessAborted(build(), signal);
-    } catch (error) {
-      downloads.abort();
-      device.close();
-      throw error;
-    }
-  }
-
-  info(): ModelInfo {
-    return this.modelInfo;
+  async load(source: Source, settings: Settings): Promise<void> {
+    this.#loader = await Loader.open(source, settings, this.#life.signal);
+    const tokens: TokenSource = { generate: (...request) => this.#running.engine.generate(...request) };
+    await this.#start((tokenizer, template) => {
+      this.#generator ??= new Generator(this.#loader.manifest, tokenizer, template, tokens);
+    });
   }
 
   encodeChat(messages: readonly Message[]): number[] {
-    return this.generator.encodeChat(messages);
+    return this.#generator.encodeChat(messages);
   }
 
   /** Checks a request and returns its stream's number. No work starts before `next`. */
   open(textOrIds: string | TokenIds, options: GenerateOptions): number {
-    const prompt = this.generator.encodePrompt(textOrIds);
-    const stop = new AbortController();
-    const chunks = this.#stoppable(prompt, this.generator.generate(prompt, options), stop.signal);
-    this.#streams.set(++this.#lastStream, { chunks, stop });
-    return this.#lastStream;
+    const prompt = this.#generator.encodePrompt(textOrIds);
+    const chunks = this.#generator.generate(prompt, options);
+    return this.#register((signal) => this.#stoppable(prompt, chunks, signal));
   }
 
-  /** The stream's next chunk, or nothing once it has ended. Calls may overlap, and are answered in order. */
-  async next(stream: number): Promise<Chunk | undefined> {
-    return (await this.#streams.get(stream)?.chunks.next())?.value;
+  /** A stream, so that it can be stopped, whose one item is the list of times. */
+  openProfile(): number {
+    return this.#register((signal) => this.#profile(signal));
+  }
+
+  /** The stream's next item, or nothing once it has ended. Calls may overlap, and are answered in order. */
+  next(stream: number): Promise<unknown> {
+    return this.#turns.run(async () => (await this.#streams.get(stream)?.chunks.next())?.value);
   }
 
   close(stream: number): void {
-    this.#streams.get(stream)?.stop.abort();
+    const { chunks, stop } = this.#streams.get(stream) ?? {};
     this.#streams.delete(stream);
+    stop?.abort();
+    if (chunks) droppable(chunks.return(undefined));
   }
 
   logits(ids: TokenIds): Promise<Float32Array[]> {
-    return this.engine.logits(this.generator.checkIds(ids));
+    const checked = this.#generator.checkIds(ids);
+    return this.#turns.run(async () => (await this.#ready()).engine.logits(checked));
   }
 
   reset(): Promise<void> {
-    return this.engine.reset();
+    // A lost device has nothing left to forget.
+    return this.#turns.run(async () => (this.#running.device.failed ? undefined : this.#running.engine.reset()));
   }
 
+  /** Also cancels a load. */
   dispose(): void {
-    this.device.close();
+    this.#life.abort(disposed());
+    for (const stream of this.#streams.keys()) this.close(stream);
+    this.#running?.device.close();
+  }
+
+  async #start(onText?: TextHandler): Promise<void> {
+    const started = await this.#loader.start({ signal: this.#life.signal, onProgress: this.events.progress }, onText);
+    const { summary, plan, device, choices } = started;
+    this.#running = { ...started, engine: new Engine(plan, device, this.#loader.manifest.spec.vocab_size) };
+    this.events.started({ ...summary, choices });
+  }
+
+  /** What a new request runs on. Streams that had begun on a lost device stay with it, and fail. */
+  async #ready(): Promise<Running> {
+    this.#life.signal.throwIfAborted();
+    if (this.#running.device.failed) {
+      this.#running.device.close();
+      await this.#start();
+    }
+    return this.#running;
+  }
+
+  #register(start: (signal: AbortSignal) => AsyncGenerator<unknown>): number {
+    const stop = new AbortController();
+    this.#streams.set(++this.#lastStream, { chunks: start(stop.signal), stop });
+    return this.#lastStream;
   }
 
   async *#stoppable(prompt: number[], chunks: AsyncGenerator<Chunk>, signal: AbortSignal): AsyncGenerator<Chunk> {
-    await this.engine.prefill(prompt, signal);
+    await (await this.#ready()).engine.prefill(prompt, signal);
     signal.throwIfAborted();
-    for await (const chunk of chunks) {
-      yield chunk;
-      signal.throwIfAborted();
-    }
+    yield* chunks;
+  }
+
+  async *#profile(signal: AbortSignal): AsyncGenerator<KernelTime[]> {
+    const running = await this.#ready();
+    await running.engine.reset();
+    yield profile(running, signal);
   }
 }

@@ -1,92 +1,66 @@
 /** Calls on a backend, which look the same whether it runs on this thread or in a worker. */
 
-import type { Progress } from "./artifact.ts";
-import { Backend, type LoadHooks } from "./backend.ts";
-import { disposed, KilnError } from "./errors.ts";
-import { unlessAborted } from "./promises.ts";
+import { Backend, type BackendEvents } from "./backend.ts";
+import { Channel } from "./channel.ts";
+import { disposed } from "./errors.ts";
+import { borrowedFetch, FetchLender } from "./files/relay.ts";
+import type { Fetch } from "./files/source.ts";
+import type { Settings } from "./loader.ts";
+import { droppable } from "./promises.ts";
+import { type Port, spawn } from "./spawn.ts";
 
-export const WORKER_NAME = "kilnlm-backend";
-
-export type Method = keyof Backend;
+export type Method = Exclude<keyof Backend, "load">;
 
 export interface Connection {
+  load(url: string, settings: Settings): Promise<void>;
   call<M extends Method>(method: M, ...args: Parameters<Backend[M]>): Promise<Awaited<ReturnType<Backend[M]>>>;
+  /** Lets go of everything, at once. Later calls fail. */
   close(): void;
   /** How many chunks to ask for at once. */
   window: number;
 }
 
-export interface WorkerRequest {
-  id: number;
-  method: Method | "load";
-  args: unknown[];
+export function connectLocally(events: BackendEvents, fetch?: Fetch): Connection {
+  let backend: Backend | undefined = new Backend(events);
+  return {
+    window: 1,
+    load: async (url, settings) => backend?.load({ url, fetch }, settings),
+    call: async (method, ...args) => (backend ? invoke(backend, method, args) : Promise.reject(disposed())),
+    close() {
+      backend?.dispose();
+      backend = undefined;
+    },
+  };
 }
 
-export type WorkerReply =
-  | { progress: Progress }
-  | { id: number; value: unknown }
-  // Cloning an error drops its class, so a KilnError travels as its message.
-  | { id: number; refusal: string }
-  | { id: number; error: unknown };
-
-export async function connectLocally(folder: string, portable: boolean, hooks: LoadHooks): Promise<Connection> {
-  const backend = await Backend.load(folder, portable, hooks);
-  return { call: async (method, ...args) => Reflect.apply(backend[method], backend, args), close() {}, window: 1 };
+export function connectToWorker(events: BackendEvents, fetch?: Fetch): Connection {
+  const lender = fetch && new FetchLender(fetch);
+  const channel = new Channel(spawn("backend"), (name, args) => invoke(name in events ? events : lender, name, args));
+  return {
+    // The worker runs a little ahead, so that a page that is busy painting does not leave the device idle.
+    window: 4,
+    load: (url, settings) => channel.call("load", url, settings, Boolean(fetch)),
+    call: (method, ...args) => channel.call(method, ...args),
+    close() {
+      channel.close(disposed());
+      lender?.end();
+    },
+  };
 }
 
-export async function connectToWorker(
-  folder: string,
-  portable: boolean,
-  { onProgress, signal }: LoadHooks,
-): Promise<Connection> {
-  const connection = new WorkerConnection(onProgress);
-  try {
-    await unlessAborted(connection.call("load", folder, portable), signal);
-    return connection;
-  } catch (error) {
-    connection.close();
-    throw error;
-  }
+/** The worker's side: one backend, answering its calls. */
+export function serveBackend(port: Port): void {
+  const backend = new Backend({
+    progress: (progress) => droppable(channel.call("progress", progress)),
+    started: (info) => droppable(channel.call("started", info)),
+  });
+  const channel: Channel = new Channel(port, (method, args) => {
+    if (method !== "load") return invoke(backend, method, args);
+    const [url, settings, borrows] = args as [string, Settings, boolean];
+    return backend.load({ url, fetch: borrows ? borrowedFetch(channel.call.bind(channel)) : undefined }, settings);
+  });
 }
 
-class WorkerConnection implements Connection {
-  /** The worker runs a little ahead, so that a page that is busy painting does not leave the GPU idle. */
-  readonly window = 4;
-  readonly #worker = new Worker(import.meta.url, { type: "module", name: WORKER_NAME });
-  readonly #pending = new Map<number, { resolve(value: unknown): void; reject(error: unknown): void }>();
-  #lastId = 0;
-  #failure: KilnError | undefined;
-
-  constructor(onProgress: LoadHooks["onProgress"]) {
-    this.#worker.onerror = ({ message }) => {
-      this.#end(new KilnError(`The worker failed: ${message ?? `${import.meta.url} did not load in it.`}`));
-    };
-    this.#worker.onmessage = ({ data: reply }: MessageEvent<WorkerReply>) => {
-      if ("progress" in reply) return onProgress?.(reply.progress);
-      const caller = this.#pending.get(reply.id);
-      this.#pending.delete(reply.id);
-      if ("value" in reply) caller?.resolve(reply.value);
-      else caller?.reject("refusal" in reply ? new KilnError(reply.refusal) : reply.error);
-    };
-  }
-
-  call<T>(method: WorkerRequest["method"], ...args: unknown[]): Promise<T> {
-    return new Promise((resolve, reject) => {
-      if (this.#failure) throw this.#failure;
-      const id = ++this.#lastId;
-      this.#worker.postMessage({ id, method, args } satisfies WorkerRequest);
-      this.#pending.set(id, { resolve, reject });
-    });
-  }
-
-  close(): void {
-    this.#end(disposed());
-  }
-
-  #end(failure: KilnError): void {
-    this.#failure = failure;
-    this.#worker.terminate();
-    for (const { reject } of this.#pending.values()) reject(failure);
-    this.#pending.clear();
-  }
+function invoke<T>(target: object | undefined, method: string, args: unknown[]): T {
+  return Reflect.apply(Reflect.get(Object(target), method), target, args);
 }

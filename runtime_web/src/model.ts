@@ -1,44 +1,16 @@
 /** The public face of a loaded artifact. */
 
-import type { LoadHooks, ModelInfo } from "./backend.ts";
+import type { ModelInfo } from "./backend.ts";
 import { Completions } from "./completions.ts";
-import { type Connection, connectLocally, connectToWorker } from "./connection.ts";
-import { disposed, KilnError } from "./errors.ts";
+import type { Connection } from "./connection.ts";
+import { disposed } from "./errors.ts";
+import type { KernelTime } from "./profile.ts";
 import { droppable, unlessAborted } from "./promises.ts";
 import type { Chunk, GenerateOptions, Message, TokenIds } from "./text/generation.ts";
-
-const DEVICES = ["auto", "webgpu"] as const;
-
-export interface LoadOptions extends LoadHooks {
-  device?: (typeof DEVICES)[number];
-  /** Whether the model runs in a worker, off the page's thread. It does unless this is false. */
-  worker?: boolean;
-  /** Whether to use the portable kernels, unchecked and untimed, and try no others. */
-  portable?: boolean;
-}
 
 export interface StreamOptions extends GenerateOptions {
   /** Aborting it stops the work, and the stream throws its reason. */
   signal?: AbortSignal;
-}
-
-/** Loads the folder that `kilnlm compile` wrote, from a URL that may be relative to the page. */
-export async function load(url: string | URL, options: LoadOptions = {}): Promise<Model> {
-  const { device = "auto", worker = true, portable = false, onProgress, signal, ...others } = options;
-  const [unknown] = Object.keys(others);
-  if (unknown)
-    throw new KilnError(`Unknown option '${unknown}'. The options are device, worker, portable, onProgress, signal.`);
-  if (!DEVICES.includes(device)) {
-    throw new KilnError(`Unknown device '${device}'. The devices are ${DEVICES.join(", ")}.`);
-  }
-  signal?.throwIfAborted();
-  const folder = new URL(url, globalThis.document?.baseURI ?? globalThis.location?.href);
-  if (!folder.pathname.endsWith("/")) folder.pathname += "/";
-  const connection = await (worker ? connectToWorker : connectLocally)(folder.href, Boolean(portable), {
-    onProgress,
-    signal,
-  });
-  return new Model(connection, await connection.call("info"));
 }
 
 export class Model {
@@ -48,14 +20,25 @@ export class Model {
     encode: (messages: readonly Message[]): Promise<number[]> => this.#call("encodeChat", messages),
   };
   readonly #connection: Connection;
+  readonly #state: { info: ModelInfo };
   #disposed = false;
+  #interrupt = new AbortController();
+  #lastReply = { text: "" };
 
-  constructor(
-    connection: Connection,
-    readonly info: ModelInfo,
-  ) {
-    this.#connection = connection;
-    this.chat = { completions: new Completions(info.name, this.template.encode, this.#open.bind(this)) };
+  /** @internal */
+  constructor(connection: Connection, state: { info: ModelInfo }) {
+    [this.#connection, this.#state] = [connection, state];
+    this.chat = { completions: new Completions(this.info.name, this.template.encode, this.#open.bind(this)) };
+  }
+
+  /** It may name another device after one was lost. */
+  get info(): ModelInfo {
+    return this.#state.info;
+  }
+
+  /** With a tag of its own, Vue leaves it unwrapped. A proxy could not reach the private fields. */
+  get [Symbol.toStringTag](): string {
+    return "Model";
   }
 
   /** Continues a prompt, one chunk for each token. Special tokens written in the text count as tokens. */
@@ -68,12 +51,18 @@ export class Model {
     return this.#call("logits", ids);
   }
 
+  /** Times each kernel of a prompt's step and of a decoding step. It forgets the cached prefix. */
+  async profile({ signal }: { signal?: AbortSignal } = {}): Promise<KernelTime[]> {
+    for await (const times of this.#read<KernelTime[]>(await this.#call("openProfile"), signal)) return times;
+    throw disposed();
+  }
+
   /** Forgets the cached prefix. */
   reset(): Promise<void> {
     return this.#call("reset");
   }
 
-  /** Frees the GPU's memory and ends the worker. Streams that are still open fail at their next chunk. */
+  /** Frees the device's memory and ends the workers. Streams that are still open fail at their next chunk. */
   async dispose(): Promise<void> {
     this.#disposed = true;
     // It fails only if the worker has ended, which frees the memory too.
@@ -81,24 +70,63 @@ export class Model {
     this.#connection.close();
   }
 
+  /** Ends the replies that are under way without an error, with the finish reason "abort". */
+  interruptGenerate(): void {
+    this.#interrupt.abort();
+    this.#interrupt = new AbortController();
+  }
+
+  /** The text of the latest reply, so far. */
+  async getMessage(): Promise<string> {
+    return this.#lastReply.text;
+  }
+
+  /** WebLLM's name for `reset`. */
+  resetChat(_keepStats?: boolean): Promise<void> {
+    return this.reset();
+  }
+
+  /** WebLLM's name for `dispose`. */
+  unload(): Promise<void> {
+    return this.dispose();
+  }
+
   readonly #call: Connection["call"] = (method, ...args) =>
     this.#disposed ? Promise.reject(disposed()) : this.#connection.call(method, ...args);
 
   async #open(textOrIds: string | TokenIds, { signal, ...options }: StreamOptions): Promise<AsyncGenerator<Chunk>> {
     signal?.throwIfAborted();
-    return this.#chunks(await this.#call("open", textOrIds, options), signal);
+    const interrupt = this.#interrupt.signal;
+    return this.#reply(await this.#call("open", textOrIds, options), interrupt, signal);
   }
 
-  async *#chunks(stream: number, signal?: AbortSignal): AsyncGenerator<Chunk> {
-    const asked: Promise<Chunk | undefined>[] = [];
+  async *#reply(stream: number, interrupt: AbortSignal, signal?: AbortSignal): AsyncGenerator<Chunk> {
+    const reply = { text: "" };
+    this.#lastReply = reply;
+    try {
+      for await (const chunk of this.#read<Chunk>(stream, signal ? AbortSignal.any([signal, interrupt]) : interrupt)) {
+        reply.text += chunk.text;
+        yield chunk;
+        if (chunk.finish_reason) return;
+      }
+    } catch (error) {
+      if (!interrupt.aborted || error !== interrupt.reason) throw error;
+      yield { text: "", token_ids: [], finish_reason: "abort", logprobs: [], tool_calls: [] } as never;
+    }
+  }
+
+  async *#read<T>(stream: number, signal?: AbortSignal): AsyncGenerator<T> {
+    const asked: Promise<unknown>[] = [];
     try {
       while (true) {
         signal?.throwIfAborted();
         if (this.#disposed) throw disposed();
         while (asked.length < this.#connection.window) asked.push(droppable(this.#call("next", stream)));
-        const chunk = await unlessAborted(Promise.resolve(asked.shift()), signal);
-        if (!chunk) return;
-        yield chunk;
+        const item = await unlessAborted(Promise.resolve(asked.shift()), signal).finally(() => {
+          if (this.#disposed) throw disposed();
+        });
+        if (!item) return;
+        yield item as T;
       }
     } finally {
       droppable(this.#call("close", stream));

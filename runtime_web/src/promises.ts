@@ -24,3 +24,11 @@ export class Lock {
     return result;
   }
 }
+
+export function sleep(milliseconds: number, signal: AbortSignal): Promise<void> {
+  let timer: ReturnType<typeof setTimeout>;
+  const done = new Promise<void>((resolve) => {
+    timer = setTimeout(resolve, milliseconds);
+  });
+  return unlessAborted(done, signal).finally(() => clearTimeout(timer));
+}

@@ -27,6 +27,7 @@ interface Scripts {
 interface NodePort {
   postMessage(message: unknown): void;
   on(event: string, listener: (value: never) => void): void;
+  unref(): void;
   terminate?(): void;
 }
 
@@ -49,7 +50,7 @@ export function spawn(role: Role): Port {
   const name = PREFIX + JSON.stringify({ role, ...scripts() });
   const script = new URL(scripts().runtime);
   const threads = !IN_BROWSER && nodeThreads();
-  if (threads) return nodePort(new threads.Worker(script, { workerData: name, execArgv: [] }));
+  if (threads) return nodePort(new threads.Worker(script, { workerData: name, execArgv: [] }), role === "thread");
   if (script.origin === location.origin) return webPort(new Worker(script, { type: "module", name }));
   // A worker's script must be of the page's origin, but it may import from a CDN.
   const shim = URL.createObjectURL(new Blob([`import ${JSON.stringify(script)}`], { type: "text/javascript" }));
@@ -93,18 +94,20 @@ function webPort(worker: Worker): Port {
     post: (message) => worker.postMessage(message),
     listen(onMessage, onError) {
       worker.onmessage = ({ data }) => onMessage(data);
-      if (onError) worker.onerror = ({ message }) => onError(failed(message ?? `${scripts().runtime} did not load.`));
+      if (onError && "terminate" in worker) worker.onerror = ({ message }) => onError(failed(message ?? `${scripts().runtime} did not load.`));
     },
     close: () => worker.terminate(),
   };
 }
 
-function nodePort(worker: NodePort): Port {
+/** A `daemon` does not keep the process alive. */
+function nodePort(worker: NodePort, daemon = false): Port {
   return {
     post: (message) => worker.postMessage(message),
     listen(onMessage, onError) {
       worker.on("message", onMessage);
       if (onError) worker.on("error", (error) => onError(failed(messageOf(error))));
+      if (daemon) worker.unref();
     },
     close: () => worker.terminate?.(),
   };

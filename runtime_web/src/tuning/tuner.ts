@@ -1,7 +1,7 @@
 /** Checks and times a plan's variants in its own buffers, before they hold any weights. */
 
 import type { Gpu } from "../device.ts";
-import { defined, KilnError } from "../errors.ts";
+import { DeviceError, defined } from "../errors.ts";
 import type { Choice, Plan, Variant } from "../plan.ts";
 import { stepState } from "../state.ts";
 import { checker } from "./check.ts";
@@ -78,7 +78,7 @@ export class Tuner {
     }
     if (!right[0]) {
       const reason = (await this.gpu.load(choice.variants[0].launches)) ?? "Its results are wrong.";
-      throw new KilnError(`This GPU cannot run ${name}. ${reason}`);
+      throw new DeviceError(`This GPU cannot run ${name}. ${reason}`);
     }
     const times = right.length > 1 ? await this.#time(choice, right, uses) : new Map<string, number[]>();
     const outcome: Outcome = { variant: right[0].name, wrong, microseconds: {} };

@@ -1,10 +1,10 @@
 import type { DeviceInfo } from "../device.ts";
-import { KilnError, messageOf } from "../errors.ts";
+import { DeviceError, messageOf } from "../errors.ts";
+import { IN_BROWSER } from "../host.ts";
 
 const OPTIONAL_FEATURES = ["shader-f16", "subgroups"] as const;
 
-/** Names the device that `load` would use, downloading nothing. Rejects if there is none. */
-export async function detectDevice(): Promise<DeviceInfo> {
+export async function describeGpu(): Promise<DeviceInfo> {
   return describe(await requestAdapter());
 }
 
@@ -13,6 +13,7 @@ export interface OpenGpu {
   info: DeviceInfo;
   identity: string;
   features: Set<string>;
+  portable: boolean;
 }
 
 /** A device with the default limits. The portable kernels need no optional feature, and then it has none. */
@@ -25,23 +26,25 @@ export async function requestDevice(portable: boolean): Promise<OpenGpu> {
   const { vendor, architecture, device, description } = adapter.info;
   const identity = [vendor, architecture, device, description, navigator.userAgent].join();
   try {
-    return { gpu: await adapter.requestDevice({ requiredFeatures }), info: describe(adapter), identity, features };
+    const gpu = await adapter.requestDevice({ requiredFeatures });
+    return { gpu, info: describe(adapter), identity, features, portable };
   } catch (cause) {
-    throw new KilnError(`The browser could not open the GPU: ${messageOf(cause)}`, { cause });
+    throw new DeviceError(`The browser could not open the GPU: ${messageOf(cause)}`, { cause });
   }
 }
 
 async function requestAdapter(): Promise<GPUAdapter> {
-  if (!navigator.gpu) {
-    throw new KilnError(
+  if (!globalThis.navigator?.gpu) {
+    if (!IN_BROWSER) throw new DeviceError("This runtime has no WebGPU.");
+    throw new DeviceError(
       globalThis.isSecureContext
         ? "This browser has no WebGPU. Use a current Chrome, Edge, Firefox or Safari."
         : "Browsers offer WebGPU only to secure pages. Open this one over HTTPS or on localhost.",
     );
   }
-  const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
+  const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" }).catch(() => null);
   if (!adapter) {
-    throw new KilnError("This browser's WebGPU found no GPU that it can use. Is hardware acceleration turned on?");
+    throw new DeviceError("This browser's WebGPU found no GPU that it can use. Is hardware acceleration turned on?");
   }
   return adapter;
 }

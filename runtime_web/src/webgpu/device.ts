@@ -1,9 +1,10 @@
 /** Replays a plan on WebGPU. Everything is built at load, so a step only records commands. */
 
 import type { Artifact } from "../artifact.ts";
-import type { Call, Device, Gpu } from "../device.ts";
-import { defined, disposed, KilnError, messageOf } from "../errors.ts";
+import type { Call, DeviceInfo, Gpu, LoadableDevice } from "../device.ts";
+import { DeviceError, DeviceLostError, defined, disposed, type KilnError, messageOf, OutOfMemoryError } from "../errors.ts";
 import { type Launch, LOGITS, type Plan, SAMPLED, STATE } from "../plan.ts";
+import { unlessAborted } from "../promises.ts";
 import { chooseVariants, type Outcomes } from "../tuning/records.ts";
 import { allLaunches, withVariants } from "../tuning/variants.ts";
 import { uploadWeights, type WeightSink } from "../weights.ts";
@@ -12,11 +13,13 @@ import { Kernels } from "./kernels.ts";
 
 const READS_IN_FLIGHT = { [SAMPLED]: 2, [LOGITS]: 1 };
 
-export class WebGpuDevice implements Device, Gpu, WeightSink {
+export class WebGpuDevice implements LoadableDevice, Gpu, WeightSink {
+  readonly info: DeviceInfo;
   readonly identity: string;
   readonly features: ReadonlySet<string>;
   readonly software: boolean;
   private readonly gpu: GPUDevice;
+  readonly #portable: boolean;
   readonly #buffers = new Map<string, GPUBuffer>();
   /** For each buffer that is read back, the staging buffers that no read is using. */
   readonly #staging = new Map<string, GPUBuffer[]>();
@@ -24,17 +27,24 @@ export class WebGpuDevice implements Device, Gpu, WeightSink {
   /** WebGPU reports faults out of line and carries on with garbage, so the first one fails every later call. */
   #failure: KilnError | undefined;
   readonly #lost: Promise<void>;
+  readonly #gone = new AbortController();
 
-  constructor({ gpu, info, identity, features }: OpenGpu) {
+  constructor({ gpu, info, identity, features, portable }: OpenGpu) {
+    [this.info, this.#portable] = [info, portable];
     [this.gpu, this.identity, this.features, this.software] = [gpu, identity, features, info.software];
     this.#lost = gpu.lost.then(({ reason, message }) => {
-      this.#failure ??= new KilnError(`The GPU device was lost (${message || reason}). Load the model again.`);
+      this.#failure ??= new DeviceLostError(`The GPU device was lost (${message || reason}).`);
+      this.#gone.abort();
     });
     gpu.addEventListener("uncapturederror", ({ error }) => this.#fail(error));
   }
 
+  get failed(): boolean {
+    return this.#failure !== undefined;
+  }
+
   /** Chooses variants, binds the programs and uploads the weights. Resolves to the plan that is then ready to run. */
-  async start(artifact: Artifact, plan: Plan, portable: boolean): Promise<{ plan: Plan; choices: Outcomes }> {
+  async start(artifact: Artifact, plan: Plan): Promise<{ plan: Plan; choices: Outcomes }> {
     // Checked on its own first, so that a model which does not fit is refused before its download.
     await this.#checked(() => this.#allocate(plan));
     const kernels = new Kernels(this.gpu, plan.kernels, (name) => this.#buffer(name));
@@ -43,12 +53,13 @@ export class WebGpuDevice implements Device, Gpu, WeightSink {
       const picks = Object.entries(choices).map(([name, { variant }]) => [name, variant]);
       const chosen = withVariants(plan, Object.fromEntries(picks));
       const refusal = await kernels.load(allLaunches(chosen));
-      if (refusal) throw new KilnError(refusal);
+      if (refusal) throw new DeviceError(refusal);
       for (const launch of allLaunches(chosen)) kernels.bind(launch);
       return { plan: chosen, choices };
     };
     return this.#checked(async () => {
-      const choosing = portable ? Promise.resolve({}) : chooseVariants(this, plan, artifact.planDigest());
+      const { sha256 } = artifact.entry("webgpu/plan.json");
+      const choosing = this.#portable ? Promise.resolve({}) : chooseVariants(this, plan, sha256);
       const [started] = await Promise.all([choosing.then(bind), uploadWeights(artifact, plan, this, choosing)]);
       return started;
     });
@@ -103,7 +114,7 @@ export class WebGpuDevice implements Device, Gpu, WeightSink {
   }
 
   close(): void {
-    this.#failure = disposed();
+    this.#failure ??= disposed();
     this.gpu.destroy();
   }
 
@@ -150,7 +161,7 @@ export class WebGpuDevice implements Device, Gpu, WeightSink {
     }
     if (free < needed) {
       const sizes = `the model needs ${Math.ceil(needed / 1e6)} MB, and ${Math.floor(free / 1e6)} MB is free`;
-      throw new KilnError(`The GPU has too little free memory: ${sizes}.`);
+      throw new OutOfMemoryError(`The GPU has too little free memory: ${sizes}.`);
     }
     for (const [name, length] of Object.entries(READS_IN_FLIGHT)) {
       const create = () => this.#createStaging(this.#buffer(name).size);
@@ -179,7 +190,8 @@ export class WebGpuDevice implements Device, Gpu, WeightSink {
 
   async #finish(work: Promise<unknown>): Promise<void> {
     try {
-      await work;
+      // A driver that has hung may never answer for the work that it was given.
+      await unlessAborted(work, this.#gone.signal);
     } catch (error) {
       // Losing the device aborts a mapping, possibly before `lost` has given the reason.
       if (error instanceof DOMException && error.name === "AbortError") await this.#lost;
@@ -189,8 +201,10 @@ export class WebGpuDevice implements Device, Gpu, WeightSink {
   }
 
   #fail(error: GPUError): void {
-    const cause = error instanceof GPUOutOfMemoryError ? "has too little free memory for this model" : "failed";
-    this.#failure ??= new KilnError(`The GPU ${cause}: ${error.message}`);
+    this.#failure ??=
+      error instanceof GPUOutOfMemoryError
+        ? new OutOfMemoryError(`The GPU has too little free memory for this model: ${error.message}`)
+        : new DeviceError(`The GPU failed: ${error.message}`);
   }
 
   #check(): void {

@@ -1,0 +1,82 @@
+/** Calls between a page and its worker, in both directions. */
+
+import { ERROR_CLASSES, KilnError, messageOf } from "./errors.ts";
+import type { Port } from "./spawn.ts";
+
+type Message = { id: number } & (
+  | { method: string; args: unknown[] }
+  | { value: unknown }
+  // Cloning an error drops its class, so it travels by name.
+  | { error: { name: string; message: string; stack?: string } }
+);
+
+export class Channel {
+  readonly #pending = new Map<number, { resolve(value: never): void; reject(error: unknown): void }>();
+  #lastId = 0;
+  #failure: KilnError | undefined;
+
+  /** `answer` serves the other side's calls. */
+  constructor(
+    private readonly port: Port,
+    private readonly answer: (method: string, args: unknown[]) => unknown,
+  ) {
+    port.listen(
+      (message: Message) => this.#receive(message),
+      (error) => this.close(error),
+    );
+  }
+
+  call<T>(method: string, ...args: unknown[]): Promise<T> {
+    return new Promise((resolve, reject) => {
+      if (this.#failure) throw this.#failure;
+      const id = ++this.#lastId;
+      this.#post({ id, method, args });
+      this.#pending.set(id, { resolve, reject });
+    });
+  }
+
+  /** Ends the worker. Calls that wait, and later ones, fail. */
+  close(failure: KilnError): void {
+    this.#failure ??= failure;
+    this.port.close();
+    for (const { reject } of this.#pending.values()) reject(failure);
+    this.#pending.clear();
+  }
+
+  async #receive(message: Message): Promise<void> {
+    if (this.#failure) return;
+    const { id } = message;
+    if ("method" in message) {
+      try {
+        this.#post({ id, value: await this.answer(message.method, message.args) });
+      } catch (error) {
+        const { name = "Error", stack } = error instanceof Error ? error : {};
+        this.#post({ id, error: { name, message: messageOf(error), stack } });
+      }
+      return;
+    }
+    const caller = this.#pending.get(id);
+    this.#pending.delete(id);
+    if ("value" in message) caller?.resolve(message.value as never);
+    else caller?.reject(Object.assign(new (ERROR_CLASSES[message.error.name] ?? Error)(), message.error));
+  }
+
+  #post(message: Message): void {
+    try {
+      this.port.post(message);
+    } catch {
+      try {
+        this.port.post(withoutProxies(message));
+      } catch (cause) {
+        throw new KilnError(`A request must be plain data. ${messageOf(cause)}`, { cause });
+      }
+    }
+  }
+}
+
+/** The reactive state of Vue and Svelte is made of proxies, which cannot be cloned. */
+function withoutProxies(value: unknown): unknown {
+  if (Array.isArray(value)) return value.map(withoutProxies);
+  if (!value || Object.getPrototypeOf(value) !== Object.prototype) return value;
+  return Object.fromEntries(Object.entries(value).map(([key, each]) => [key, withoutProxies(each)]));
+}
