@@ -8,7 +8,15 @@ import { readManifest } from "./files/manifest.ts";
 import type { Source } from "./files/source.ts";
 import type { Plan } from "./plan.ts";
 import { unlessAborted } from "./promises.ts";
-import { bothFailed, checkMemory, chooseTargets, type DeviceOptions, devicePaths, openDevice, textPaths } from "./targets.ts";
+import {
+  bothFailed,
+  checkMemory,
+  chooseTargets,
+  type DeviceOptions,
+  devicePaths,
+  openDevice,
+  textPaths,
+} from "./targets.ts";
 import type { Outcomes } from "./tuning/records.ts";
 
 export interface Settings extends DeviceOptions {
@@ -74,7 +82,12 @@ export class Loader {
     }
   }
 
-  async #startOn(info: DeviceInfo, fallback: string | undefined, hooks: LoadHooks, onText?: TextHandler): Promise<Started> {
+  async #startOn(
+    info: DeviceInfo,
+    fallback: string | undefined,
+    hooks: LoadHooks,
+    onText?: TextHandler,
+  ): Promise<Started> {
     const { manifest, cache, settings } = this;
     const ended = new AbortController();
     const signal = AbortSignal.any([hooks.signal, ended.signal]);

@@ -94,7 +94,8 @@ function webPort(worker: Worker): Port {
     post: (message) => worker.postMessage(message),
     listen(onMessage, onError) {
       worker.onmessage = ({ data }) => onMessage(data);
-      if (onError && "terminate" in worker) worker.onerror = ({ message }) => onError(failed(message ?? `${scripts().runtime} did not load.`));
+      if (onError && "terminate" in worker)
+        worker.onerror = ({ message }) => onError(failed(message ?? `${scripts().runtime} did not load.`));
     },
     close: () => worker.terminate(),
   };

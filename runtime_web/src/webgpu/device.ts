@@ -2,7 +2,15 @@
 
 import type { Artifact } from "../artifact.ts";
 import type { Call, DeviceInfo, Gpu, LoadableDevice } from "../device.ts";
-import { DeviceError, DeviceLostError, defined, disposed, type KilnError, messageOf, OutOfMemoryError } from "../errors.ts";
+import {
+  DeviceError,
+  DeviceLostError,
+  defined,
+  disposed,
+  type KilnError,
+  messageOf,
+  OutOfMemoryError,
+} from "../errors.ts";
 import { type Launch, LOGITS, type Plan, SAMPLED, STATE } from "../plan.ts";
 import { unlessAborted } from "../promises.ts";
 import { chooseVariants, type Outcomes } from "../tuning/records.ts";
