@@ -11,7 +11,8 @@ export async function bundleRuntime(outdir) {
   const common = { outdir, bundle: true, minify: true, format: "esm", target: "es2023", logLevel: "warning" };
   const banner = { js: "/*! kilnlm, Apache-2.0. LICENSES.txt holds the notices of bundled libraries. */" };
   await rm(outdir, { recursive: true, force: true });
-  await build({ ...common, banner, entryPoints: { kilnlm: "runtime_web/src/index.ts" } });
+  // Node prints the whole line that threw an uncaught error.
+  await build({ ...common, banner, lineLimit: 800, entryPoints: { kilnlm: "runtime_web/src/index.ts" } });
   await build({
     ...common,
     banner,

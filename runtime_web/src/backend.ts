@@ -7,14 +7,8 @@ import type { Source } from "./files/source.ts";
 import { Loader, type ModelSummary, type Settings, type Started, type TextHandler } from "./loader.ts";
 import { type KernelTime, profile } from "./profile.ts";
 import { droppable, Lock } from "./promises.ts";
-import {
-  type Chunk,
-  type GenerateOptions,
-  Generator,
-  type Message,
-  type TokenIds,
-  type TokenSource,
-} from "./text/generation.ts";
+import type { TemplateMethod, TemplateTraits } from "./prompts.ts";
+import { type Chunk, type GenerateOptions, Generator, type TokenIds, type TokenSource } from "./text/generation.ts";
 import type { Outcomes } from "./tuning/records.ts";
 
 export interface ModelInfo extends ModelSummary {
@@ -53,8 +47,19 @@ export class Backend {
     });
   }
 
-  encodeChat(messages: readonly Message[]): number[] {
-    return this.#generator.encodeChat(messages);
+  traits(): TemplateTraits {
+    try {
+      const { family, takesSystem, takesTools } = this.#generator.template;
+      return { family, takesSystem, takesTools };
+    } catch {
+      // A model with no template can still continue a prompt. A chat gets the reason.
+      return { family: "other", takesSystem: false, takesTools: false };
+    }
+  }
+
+  template(method: TemplateMethod, args: unknown[]): unknown {
+    const { template } = this.#generator;
+    return Reflect.apply(template[method], template, args);
   }
 
   /** Checks a request and returns its stream's number. No work starts before `next`. */

@@ -25,7 +25,10 @@ export function connectLocally(events: BackendEvents, fetch?: Fetch): Connection
   return {
     window: 1,
     load: async (url, settings) => backend?.load({ url, fetch }, settings),
-    call: async (method, ...args) => (backend ? invoke(backend, method, args) : Promise.reject(disposed())),
+    async call(method, ...args): Promise<never> {
+      if (!backend) throw disposed();
+      return invoke(backend, method, args);
+    },
     close() {
       backend?.dispose();
       backend = undefined;

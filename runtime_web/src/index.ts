@@ -24,6 +24,7 @@ export { describeModel, detectDevice, type LoadOptions, load } from "./load.ts";
 export type { ModelDescription } from "./loader.ts";
 export type { Model, StreamOptions } from "./model.ts";
 export type { KernelTime } from "./profile.ts";
+export type { ModelTemplate } from "./prompts.ts";
 export type { Chunk, GenerateOptions, Message } from "./text/generation.ts";
 export type { Outcome } from "./tuning/tuner.ts";
 

@@ -56,7 +56,7 @@ export async function load(source: ModelSource, options: LoadOptions = {}): Prom
   const connection = worker ? startWorker(events, fetch) : connectLocally(events, fetch);
   try {
     await unlessAborted(connection.load(url, settings), signal);
-    return new Model(connection, state);
+    return new Model(connection, state, await connection.call("traits"));
   } catch (error) {
     connection.close();
     throw error;

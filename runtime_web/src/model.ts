@@ -6,7 +6,8 @@ import type { Connection } from "./connection.ts";
 import { disposed } from "./errors.ts";
 import type { KernelTime } from "./profile.ts";
 import { droppable, unlessAborted } from "./promises.ts";
-import type { Chunk, GenerateOptions, Message, TokenIds } from "./text/generation.ts";
+import { type ModelTemplate, modelTemplate, type TemplateTraits } from "./prompts.ts";
+import type { Chunk, GenerateOptions, TokenIds } from "./text/generation.ts";
 
 export interface StreamOptions extends GenerateOptions {
   /** Aborting it stops the work, and the stream throws its reason. */
@@ -15,10 +16,7 @@ export interface StreamOptions extends GenerateOptions {
 
 export class Model {
   readonly chat: { completions: Completions };
-  readonly template = {
-    /** The token ids of the prompt that asks for the assistant's next turn. */
-    encode: (messages: readonly Message[]): Promise<number[]> => this.#call("encodeChat", messages),
-  };
+  readonly template: ModelTemplate;
   readonly #connection: Connection;
   readonly #state: { info: ModelInfo };
   #disposed = false;
@@ -26,8 +24,9 @@ export class Model {
   #lastReply = { text: "" };
 
   /** @internal */
-  constructor(connection: Connection, state: { info: ModelInfo }) {
+  constructor(connection: Connection, state: { info: ModelInfo }, traits: TemplateTraits) {
     [this.#connection, this.#state] = [connection, state];
+    this.template = modelTemplate(traits, (method, args) => this.#call("template", method, args));
     this.chat = { completions: new Completions(this.info.name, this.template.encode, this.#open.bind(this)) };
   }
 
