@@ -111,7 +111,7 @@ def test_chat_remembers_resets_and_survives_a_full_context(tiny_artifact, model)
     second = text_of(model.chat, [turn("Hello"), turn(first, "assistant"), turn("More")])
     result = succeed("chat", tiny_artifact, *GREEDY, input=f"Hello\n\n{'?' * 600}\nMore\n/reset\nHello\n".encode())
     assert result.stdout == f"{first}\n{second}\n{first}\n"
-    assert "does not fit. The context of 512 tokens is full" in result.stderr
+    assert "but the model's context holds 512" in result.stderr
 
 
 def test_a_line_that_cannot_be_read_does_not_end_the_chat(tiny_artifact, model):

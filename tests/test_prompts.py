@@ -12,9 +12,10 @@ from checkpoints import edit_json
 from exports import compiled
 from kilnlm import KilnError
 from kilnlm.dialect import compile_template
+from kilnlm.template_files import declared_stops
 from kilnlm_compile.config import Config
 from kilnlm_compile.generation import stop_strings, stop_token_ids
-from kilnlm_compile.templates import built_in_template, declared_stops
+from kilnlm_compile.templates import built_in_template
 from kilnlm_compile.tokenizer import export_loaded, export_tokenizer
 from text_cases import (
     chat,
@@ -130,7 +131,8 @@ def test_every_stop_and_one_bos_without_a_generation_config(model, template, bos
     tokenizer.add_special_tokens([bos, "<|im_start|>", "<start_of_turn>", *expected])
     model_type = json.loads(published(f"configs/{model}/config.json").read_text())["model_type"]
     settings = {"bos_token": bos, "eos_token": expected[0], "add_bos_token": True}
-    export = export_loaded(tokenizer, settings, published(f"templates/{template}.jinja").read_text(), model, config())
+    templates = {"default": published(f"templates/{template}.jinja").read_text()}
+    export = export_loaded(tokenizer, settings, templates, model, config())
     stops = stop_token_ids([config(model_type=model_type)], export, export.size)
     assert set(map(tokenizer.id_to_token, stops)) == set(expected)
     prompt = generator_of(export).template.encode(chat("a"))
@@ -138,7 +140,9 @@ def test_every_stop_and_one_bos_without_a_generation_config(model, template, bos
 
 
 def test_stop_strings_of_the_generation_config():
-    export = export_loaded(Tokenizer.from_str(toy_tokenizer("byte_level")), {}, '{# stop: ["b"] #}', "", config())
+    export = export_loaded(
+        Tokenizer.from_str(toy_tokenizer("byte_level")), {}, {"default": '{# stop: ["b"] #}'}, "", config()
+    )
     assert stop_strings([config(stop_strings="a")], export) == ["a", "b"]
     assert stop_strings([config(stop_strings=["c", ""])], export) == ["b", "c"]
     assert stop_token_ids([config(stop_strings="<|im_end|>")], export, export.size) == [export.added_ids["<|im_end|>"]]
@@ -166,7 +170,7 @@ def test_which_models_get_a_built_in_template(capsys):
     assert "<|startofpiece|>" in built_in_template(["checkpoint-500", "BAAI/AquilaChat2-7B"], "aquila")
     assert capsys.readouterr().err == ""
     assert built_in_template(["mine"], "aquila") == built_in_template(["AquilaChat-7B"], "llama")
-    assert "Using aquila-chat" in capsys.readouterr().err
+    assert "It gets aquila-chat" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("listed", [False, pytest.param(True, marks=pytest.mark.thorough)])

@@ -7,8 +7,8 @@ import pytest
 from tokenizers import Tokenizer, pre_tokenizers
 
 from kilnlm.generation import Generator
+from kilnlm.template_files import templates_folder
 from kilnlm_compile.config import Config
-from kilnlm_compile.templates import templates_folder
 from kilnlm_compile.tokenizer import export_tokenizer
 from text_cases import (
     LIKE_GEMMA,

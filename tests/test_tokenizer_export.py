@@ -43,7 +43,16 @@ def test_the_older_layout(export):
     config = {"bos_token": {"content": "<s>"}, "pad_token": None, "chat_template": templates}
     result = export(config, special_tokens_map={"eos_token": {"content": "</s>"}})
     assert result.special_tokens == {"bos_token": "<s>", "eos_token": "</s>"}
-    assert result.files["chat_template.jinja"] == b"plain"
+    assert result.templates == {"default": "plain", "tool_use": "tools"}
+
+
+def test_named_templates_saved_by_transformers(tmp_path):
+    named = {"default": "plain", "tool_use": "tools", "a rag": "documents"}
+    tokenizer = Tokenizer.from_str(toy_tokenizer("sentencepiece"))
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=named).save_pretrained(tmp_path)
+    result = export_tokenizer(tmp_path)
+    assert result.templates == {"default": "plain", "tool_use": "tools", "a_rag": "documents"}
+    assert result.files["additional_chat_templates/tool_use.jinja"] == b"tools"
 
 
 def test_the_template_file_wins_over_the_config(export, tmp_path):
@@ -90,7 +99,7 @@ def test_tokens_of_the_config_are_added_and_named_ones_become_special(export):
         (["a"], {}, "tokenizer_config.json is damaged"),
         ({"eos_token": {"id": 2}}, {}, "tokenizer_config.json is not valid"),
         ({"added_tokens_decoder": {"1": {"content": "</s>"}}}, {}, "disagree on the id of '</s>'"),
-        ({"chat_template": [{"name": "rag", "template": ""}]}, {}, "none named 'default'"),
+        ({"chat_template": [{"name": "rag"}]}, {}, "tokenizer_config.json is not valid"),
         ({}, {"model": {"type": "BPE", "dropout": 0.1, "vocab": {}, "merges": []}}, "dropout"),
     ],
 )

@@ -10,13 +10,13 @@ import kilnlm
 from kilnlm.artifact import Artifact
 from kilnlm.devices import may_have_gpu
 from kilnlm.errors import KilnError
+from kilnlm.template_files import templates_folder
 from kilnlm.user_cache import cache_folder, digest
 from kilnlm_compile import progress
 from kilnlm_compile.pipeline import compile_model
 from kilnlm_compile.readers.base import Source
 from kilnlm_compile.source import locate
 from kilnlm_compile.targets import DEFAULT_TARGETS, TARGETS
-from kilnlm_compile.templates import templates_folder
 
 TOOLCHAIN = ("apache-tvm", "gguf", "numpy", "tokenizers", "ziglang")
 

@@ -6,7 +6,7 @@ from enum import IntEnum
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from kilnlm_compile.templates import sample_prompt
+from kilnlm.template_files import sample_prompt
 
 SPACE = "▁"
 

@@ -11,6 +11,7 @@ from kilnlm.corpus import read_text
 from kilnlm.errors import KilnError
 from kilnlm.jsonfile import json_bytes
 from kilnlm.staging import staged_folder
+from kilnlm.template_files import find_template
 from kilnlm_compile import progress
 from kilnlm_compile.calibration.texts import user_texts, written_texts
 from kilnlm_compile.convert import convert_tensors
@@ -46,6 +47,7 @@ def compile_model(
     calibrate: bool | None = None,
     calibration_text: str | os.PathLike[str] | None = None,
     lora: str | os.PathLike[str] | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
 ) -> Artifact:
     """Compile a hub id, a folder or a GGUF file. The steps run from quick to slow, so that most errors come at once."""
     targets = sorted(set(targets))
@@ -61,7 +63,10 @@ def compile_model(
         spec = read_spec(config)
         quant, repack = choose_format(source, quant, calibrate)
         context = context_length(context, spec)
-        tokenizer = within_vocabulary(source.tokenizer(), spec.vocab_size, config)
+        tokenizer = source.tokenizer()
+        if chat_template is not None:
+            tokenizer = tokenizer.with_templates({"default": find_template(chat_template, tokenizer.templates)})
+        tokenizer = within_vocabulary(tokenizer, spec.vocab_size, config)
         spec = replace(spec, tokenizer_size=tokenizer.size if tokenizer.size < spec.vocab_size else None)
         stops = stop_token_ids([config, generation], tokenizer, spec.vocab_size)
         sampling = sampling_defaults(generation)

@@ -1,14 +1,12 @@
-"""Picks a chat template for a model that ships none, and learns what a template does."""
+"""Reads a checkpoint's chat templates, and picks one for a model that ships none."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-import kilnlm
-from kilnlm.dialect import compile_template
-from kilnlm.errors import KilnError
-from kilnlm.jsonfile import misfit
+from kilnlm.artifact import NAMED_TEMPLATES_FOLDER, TEMPLATE_FILE
+from kilnlm.template_files import read_template, read_templates, templates_folder
 from kilnlm_compile import progress
 
 # Aquila's chat models share one config and tokenizer, so its makers go by name too. The first pattern that matches
@@ -25,19 +23,16 @@ _BY_NAME = {
     r"llama2\d+bchat": "llama-2-chat",
 }
 _BY_MODEL_TYPE = {"aquila": "aquila-chat"}
-_STOP_LINE = re.compile(r"\{#-? *stop: *(\[.*\]) *-?#\}")
-_SAMPLE_REPLY = "Cone six"
-_SAMPLE = [
-    {"role": "user", "content": "How hot?"},
-    {"role": "assistant", "content": _SAMPLE_REPLY},
-    {"role": "user", "content": "How long?"},
-]
 
 
-def templates_folder() -> Path:
-    """Inside the package in a wheel, and at the root in a checkout."""
-    package = Path(kilnlm.__file__).parent
-    return package / "templates" if (package / "templates").is_dir() else package.parents[1] / "templates"
+def saved_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
+    """By name. As in transformers, files win over `chat_template` in the tokenizer's settings."""
+    paths = [*folder.glob(TEMPLATE_FILE), *sorted(folder.glob(f"{NAMED_TEMPLATES_FOLDER}/*.jinja"))]
+    found = read_templates(folder, [path.relative_to(folder).as_posix() for path in paths])
+    listed = found or settings.get("chat_template") or {}
+    if isinstance(listed, str):
+        return {"default": listed}
+    return listed if isinstance(listed, dict) else {entry["name"]: entry["template"] for entry in listed}
 
 
 def built_in_template(names: Sequence[str], model_type: str) -> str | None:
@@ -48,35 +43,11 @@ def built_in_template(names: Sequence[str], model_type: str) -> str | None:
                 return choice and _read(choice)
     if guess := _BY_MODEL_TYPE.get(model_type):
         progress.say(
-            f"Warning: the model has no chat template, and its name does not tell which it needs. Using {guess}. "
-            f"For another, copy one from {templates_folder()} to chat_template.jinja beside the weights."
+            "Warning: the model has no chat template, and its name does not tell which it needs. "
+            f"It gets {guess}, unless --chat-template names another."
         )
     return guess and _read(guess)
 
 
-def declared_stops(source: str) -> list[str]:
-    """The texts that end a reply, if the template opens with a comment such as `{# stop: ["###"] #}`."""
-    line = _STOP_LINE.match(source)
-    try:
-        stops: list[str] = json.loads(line[1]) if line else []
-    except ValueError as error:
-        raise KilnError(f"The `stop` comment of the chat template is not valid JSON: {error}.") from error
-    if problem := misfit(stops, list[str], "stop"):
-        raise KilnError(f"In the first comment of the chat template, {problem}.")
-    return stops
-
-
-def sample_prompt(source: str, special_tokens: Mapping[str, str]) -> str:
-    """A short conversation as this template writes it. Empty if it will not: chatting is what reports that."""
-    try:
-        return compile_template(source, special_tokens)(_SAMPLE)
-    except KilnError:
-        return ""
-
-
-def text_after_reply(source: str, special_tokens: Mapping[str, str]) -> str:
-    return sample_prompt(source, special_tokens).partition(_SAMPLE_REPLY)[2].lstrip()
-
-
 def _read(name: str) -> str:
-    return (templates_folder() / f"{name}.jinja").read_text("utf-8")
+    return read_template(templates_folder() / f"{name}.jinja")

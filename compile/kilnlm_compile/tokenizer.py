@@ -1,20 +1,22 @@
-"""Folds a checkpoint's tokenizer files into one tokenizer and one chat template that both runtimes read alike."""
+"""Folds a checkpoint's tokenizer files into one tokenizer, and chat templates, that both runtimes read alike."""
 
 import json
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer
 from tokenizers.processors import TemplateProcessing
 
-from kilnlm.artifact import TEMPLATE_FILE, TOKENIZER_FILE
+from kilnlm.artifact import TOKENIZER_FILE
 from kilnlm.errors import KilnError
 from kilnlm.jsonfile import read_json
+from kilnlm.template_files import declared_stops, template_file, template_names, turn_end
 from kilnlm_compile import progress
 from kilnlm_compile.config import Config
 from kilnlm_compile.portable import portable_json
-from kilnlm_compile.readers.files import reading
-from kilnlm_compile.templates import built_in_template, declared_stops, text_after_reply
+from kilnlm_compile.templates import built_in_template, saved_templates
 from kilnlm_compile.vocabulary import Settings, read_vocabulary
 
 SETTINGS_FILE = "tokenizer_config.json"
@@ -40,21 +42,35 @@ class TokenizerExport:
     """One more than the highest id."""
     added_ids: dict[str, int]
     """The tokens that are matched whole, which every control token is."""
-    turn_end: str
+    turn_end: str = ""
     """The added token that the chat template puts after a reply, or nothing."""
-    stop_strings: list[str]
+    stop_strings: tuple[str, ...] = ()
     """Those that the chat template declares."""
+
+    @property
+    def templates(self) -> dict[str, str]:
+        return {name: self.files[template_file(name)].decode() for name in template_names(self.files)}
+
+    def with_templates(self, templates: Mapping[str, str]) -> "TokenizerExport":
+        """These in place of the ones that it has. A name becomes that of a file, as it does a key in GGUF."""
+        files = {TOKENIZER_FILE: self.files[TOKENIZER_FILE]}
+        for name, source in templates.items():
+            files[template_file(re.sub(r"(?a)\W", "_", name) or "_")] = source.encode()
+        usual = templates.get("default", "")
+        ending = turn_end(usual, self.special_tokens, self.added_ids)
+        return replace(self, files=files, turn_end=ending, stop_strings=tuple(declared_stops(usual)))
 
 
 def export_tokenizer(folder: Path, name: str = "", config: Config = _NO_CONFIG) -> TokenizerExport:
     """The model's name and config settle what its tokenizer files leave open."""
     try:
         settings = _read_settings(folder)
-        template = _chat_template(folder, settings) or ""
-        tokenizer, defaults = read_vocabulary(folder, settings, config.get("model_type", str, ""), template)
+        templates = saved_templates(folder, settings)
+        model_type = config.get("model_type", str, "")
+        tokenizer, defaults = read_vocabulary(folder, settings, model_type, templates.get("default", ""))
         # A `tokenizer.json` is the authority on its own tokens. The other forms do not record how theirs match.
         _add_listed_tokens(tokenizer, settings, override=not (folder / TOKENIZER_FILE).is_file())
-        return export_loaded(tokenizer, defaults | settings, template, name, config)
+        return export_loaded(tokenizer, defaults | settings, templates, name, config)
     except KilnError:
         raise
     except Exception as error:  # `tokenizers` raises nothing narrower.
@@ -62,13 +78,15 @@ def export_tokenizer(folder: Path, name: str = "", config: Config = _NO_CONFIG) 
 
 
 def export_loaded(
-    tokenizer: Tokenizer, settings: Settings, template: str | None, name: str, config: Config
+    tokenizer: Tokenizer, settings: Settings, templates: Mapping[str, str], name: str, config: Config
 ) -> TokenizerExport:
     """The same for a tokenizer from elsewhere. `settings` has keys of `tokenizer_config.json`, such as `eos_token`."""
     # Where a file does list them, it may not say that they are control tokens, nor that the model is Aquila.
     listed = all(tokenizer.token_to_id(name) == index for index, name in enumerate(AQUILA_TOKENS, AQUILA_WORDS))
     model_type = "aquila" if listed else config.get("model_type", str, "")
-    template = template or built_in_template([name, config.get("_name_or_path", str, "")], model_type) or ""
+    templates = {key: source for key, source in templates.items() if source}
+    if not templates and (source := built_in_template([name, config.get("_name_or_path", str, "")], model_type)):
+        templates = {"default": source}
     if getattr(tokenizer.model, "dropout", None):
         raise KilnError(f"{TOKENIZER_FILE} has BPE dropout on, which makes token ids random. Set `dropout` to null.")
     special_tokens = _special_tokens(settings)
@@ -85,11 +103,10 @@ def export_loaded(
         tokenizer.post_processor = TemplateProcessing([bos, "$A"], special_tokens=[(bos, tokenizer.token_to_id(bos))])
 
     added_ids = {token.content: token_id for token_id, token in tokenizer.get_added_tokens_decoder().items()}
-    files = {TOKENIZER_FILE: portable_json(tokenizer)} | ({TEMPLATE_FILE: template.encode()} if template else {})
-    turn_end = max(filter(text_after_reply(template, special_tokens).startswith, added_ids), key=len, default="")
+    files = {TOKENIZER_FILE: portable_json(tokenizer)}
     eos_token_id = added_ids[special_tokens["eos_token"]] if "eos_token" in special_tokens else None
     size = max(tokenizer.get_vocab().values(), default=-1) + 1
-    return TokenizerExport(files, special_tokens, eos_token_id, size, added_ids, turn_end, declared_stops(template))
+    return TokenizerExport(files, special_tokens, eos_token_id, size, added_ids).with_templates(templates)
 
 
 def within_vocabulary(export: TokenizerExport, rows: int, config: Config) -> TokenizerExport:
@@ -169,16 +186,3 @@ def _special_tokens(settings: Settings) -> dict[str, str]:
 
 def _content(token: str | dict[str, str]) -> str:
     return token if isinstance(token, str) else token["content"]
-
-
-def _chat_template(folder: Path, settings: Settings) -> str | None:
-    if (path := folder / TEMPLATE_FILE).is_file():
-        with reading(path, ValueError):
-            return path.read_text("utf-8-sig")
-    template = settings.get("chat_template")
-    if template is None or isinstance(template, str):
-        return template
-    named: dict[str, str] = {entry["name"]: entry["template"] for entry in template}
-    if "default" not in named:
-        raise KilnError(f"The model's chat templates ({', '.join(named)}) include none named 'default'.")
-    return named["default"]

@@ -19,6 +19,7 @@ FORMAT_VERSION = 2
 MANIFEST_FILE = "kilnlm.json"
 TOKENIZER_FILE = "tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"
+NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
 PLAN_FILE = "plan.json"
 WEIGHTS_FOLDER = "weights"
 # Cloudflare Pages, the strictest common static host, stops at 25 MiB.

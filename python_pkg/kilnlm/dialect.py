@@ -34,7 +34,7 @@ def compile_template(
     try:
         template = environment.from_string(_instrument(environment.parse(source), mark), helpers | tokens)
     except (TemplateError, SyntaxError, RecursionError) as error:
-        raise KilnError(f"The model's chat template is not valid: {error}") from error
+        raise KilnError(f"The chat template is not valid: {error}") from error
 
     def render(messages: Sequence[Message], variables: Mapping[str, Any] = {}) -> str:
         usual = {"add_generation_prompt": True, "tools": None, "documents": None}

@@ -4,14 +4,11 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 from pathlib import Path
 
-from tokenizers import Tokenizer
-
-from kilnlm.artifact import TOKENIZER_FILE
 from kilnlm_compile.checkpoint import Checkpoint
 from kilnlm_compile.config import Config
 from kilnlm_compile.formats import Format
 from kilnlm_compile.readers.files import Files
-from kilnlm_compile.tokenizer import TokenizerExport, export_loaded
+from kilnlm_compile.tokenizer import TokenizerExport
 
 READ_SUFFIXES = (".json", ".jinja", ".model", ".txt", ".safetensors", ".bin")
 
@@ -53,7 +50,3 @@ class Source(ABC):
     def inputs(self) -> list[Path]:
         """The files on which the result may depend."""
         return [self.files.folder / name for name in sorted(self.files.sizes) if name.endswith(READ_SUFFIXES)]
-
-    def _with_template(self, export: TokenizerExport, template: str) -> TokenizerExport:
-        tokenizer = Tokenizer.from_buffer(export.files[TOKENIZER_FILE])
-        return export_loaded(tokenizer, export.special_tokens, template, self.name, self.config)

@@ -11,6 +11,7 @@ from huggingface_hub import constants, errors, get_cached_repo_tree, hf_hub_url,
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from kilnlm.artifact import NAMED_TEMPLATES_FOLDER
 from kilnlm.errors import KilnError
 
 LFS_POINTER = b"version https://git-lfs"
@@ -33,7 +34,7 @@ class Files:
         path = Path(model).expanduser()
         if path.is_dir():
             with reading(path):
-                return cls(path, _sizes(path, path.iterdir()))
+                return cls(path, _sizes(path, [*path.iterdir(), *path.glob(f"{NAMED_TEMPLATES_FOLDER}/*.jinja")]))
         if path.exists():
             raise KilnError(f"{model} is a file. Give the folder that holds it.")
         with _hub_errors(model), _no_warnings(), disable_progress_bars():

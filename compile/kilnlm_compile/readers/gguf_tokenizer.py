@@ -52,6 +52,8 @@ def gguf_tokenizer(metadata: Config, name: str, config: Config) -> TokenizerExpo
     own.only("precompiled_charsmap")
     tokens, kinds = _tokens(own)
     template = metadata.get("tokenizer.chat_template", str, "")
+    named = section(metadata, "tokenizer.chat_template")
+    templates = {"default": template} | {key: named.get(key, str) for key in sorted(named.values)}
     # Aquila's files are older than the key that names a splitter, and give the wrong stop token.
     is_aquila = tuple(tokens[AQUILA_WORDS:][: len(AQUILA_TOKENS)]) == AQUILA_TOKENS
     try:
@@ -79,7 +81,7 @@ def gguf_tokenizer(metadata: Config, name: str, config: Config) -> TokenizerExpo
             settings[variable] = tokens[token_id]
     if is_aquila:
         settings |= {"bos_token": "[CLS]", "eos_token": "</s>"}
-    return export_loaded(tokenizer, settings, template, name, config)
+    return export_loaded(tokenizer, settings, templates, name, config)
 
 
 def stop_ids(metadata: Config) -> list[int]:

@@ -3,8 +3,9 @@
 from functools import cached_property
 from pathlib import Path
 
-from kilnlm.artifact import TEMPLATE_FILE, TOKENIZER_FILE
+from kilnlm.artifact import TOKENIZER_FILE
 from kilnlm.errors import KilnError
+from kilnlm.template_files import template_file, template_names
 from kilnlm_compile.checkpoint import Checkpoint, StoredTensor
 from kilnlm_compile.config import Config
 from kilnlm_compile.readers.base import Source
@@ -19,7 +20,7 @@ GENERATION_FILE = "generation_config.json"
 INDEX_SUFFIX = ".index.json"
 # In the order that transformers prefers them.
 WEIGHT_FILES = [name + suffix for name in ("model.safetensors", "pytorch_model.bin") for suffix in ("", INDEX_SUFFIX)]
-TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", TEMPLATE_FILE)
+TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json")
 # Needed only where there is no tokenizer.json.
 VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 
@@ -66,5 +67,6 @@ def read_tensors(path: Path) -> list[StoredTensor]:
 
 def fetch_tokenizer(files: Files) -> Path:
     """The folder, once it holds the tokenizer's files."""
-    files.fetch(*TOKENIZER_SETTINGS, *([TOKENIZER_FILE] if TOKENIZER_FILE in files else VOCABULARY_FILES))
+    templates = map(template_file, template_names(files.sizes))
+    files.fetch(*TOKENIZER_SETTINGS, *templates, *([TOKENIZER_FILE] if TOKENIZER_FILE in files else VOCABULARY_FILES))
     return files.folder

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kilnlm.artifact import TEMPLATE_FILE, TOKENIZER_FILE
+from kilnlm.artifact import TOKENIZER_FILE
 from kilnlm.errors import KilnError
 from kilnlm_compile.checkpoint import Checkpoint, StoredTensor
 from kilnlm_compile.config import Config
 from kilnlm_compile.formats import Format
 from kilnlm_compile.mapping import VISION
 from kilnlm_compile.readers.base import Source
-from kilnlm_compile.readers.files import Files, reading
+from kilnlm_compile.readers.files import Files
 from kilnlm_compile.readers.huggingface import fetch_tokenizer, read_config, read_tensors
+from kilnlm_compile.templates import saved_templates
 from kilnlm_compile.tokenizer import TokenizerExport, export_tokenizer
 from kilnlm_compile.vocabulary import PIECES_FILE, VOCAB_FILE
 
@@ -63,14 +64,9 @@ class AdaptedSource(Source):
         """Trainers save the tokenizer and chat template that they trained with beside the adapter."""
         if self._adapter.first(TOKENIZER_FILE, PIECES_FILE, VOCAB_FILE):
             export = export_tokenizer(fetch_tokenizer(self._adapter), self._base.name, self.config)
-            if TEMPLATE_FILE not in export.files and (template := self._base.tokenizer().files.get(TEMPLATE_FILE)):
-                return self._with_template(export, template.decode())
-        else:
-            export = self._base.tokenizer()
-            for path in self._adapter.fetch(TEMPLATE_FILE):
-                with reading(path, ValueError):
-                    return self._with_template(export, path.read_text("utf-8-sig"))
-        return export
+            return export if export.templates else export.with_templates(self._base.tokenizer().templates)
+        export, templates = self._base.tokenizer(), saved_templates(fetch_tokenizer(self._adapter), {})
+        return export.with_templates(templates) if templates else export
 
     def stored_format(self) -> Format | None:
         return self._base.stored_format()

@@ -4,7 +4,6 @@ import re
 from functools import cached_property
 from typing import Any
 
-from kilnlm.artifact import TEMPLATE_FILE
 from kilnlm_compile.checkpoint import Checkpoint
 from kilnlm_compile.config import Config
 from kilnlm_compile.formats import F16, Q4, Format
@@ -78,10 +77,10 @@ class MlcSource(Source):
     def tokenizer(self) -> TokenizerExport:
         """MLC does not copy `chat_template.jinja`, so its own record of the format may be all there is."""
         export = self._tokenizer
-        if TEMPLATE_FILE in export.files or not self._conversation.values:
+        if export.templates or not self._conversation.values:
             return export
         texts = {token_id: text for text, token_id in export.added_ids.items()}
-        return self._with_template(export, jinja_template(self._conversation, texts))
+        return export.with_templates({"default": jinja_template(self._conversation, texts)})
 
     def checkpoint(self) -> Checkpoint:
         tensors = {_rename(name): tensor for name, tensor in read_cache(self.files).items()}

@@ -23,6 +23,9 @@ def add_parser(subparsers: Subparsers) -> None:
     )
     parser.add_argument("--lora", metavar="ADAPTER", help="a PEFT LoRA adapter to merge: a hub id or a folder")
     parser.add_argument(
+        "--chat-template", metavar="NAME|FILE", help="a name such as chatml, or a Jinja file (default: the model's own)"
+    )
+    parser.add_argument(
         "--context", metavar="N", type=int, help="the most tokens in a conversation (default: the model's, up to 4096)"
     )
     parser.add_argument(

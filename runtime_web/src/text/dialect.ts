@@ -23,7 +23,7 @@ export function compileTemplate(source: string, specialTokens: Record<string, st
     for (const token of tokens) if (["Text", "StringLiteral"].includes(token.type)) token.value = mark(token.value);
     program = parse(tokens);
   } catch (cause) {
-    throw new KilnError(`The model's chat template is not valid: ${cause}`, { cause });
+    throw new KilnError(`The chat template is not valid: ${cause}`, { cause });
   }
   const own = Object.fromEntries(Object.entries(specialTokens).map(([name, token]) => [name, mark(token)]));
   return (variables: object): string => {
