@@ -34,8 +34,8 @@ export interface LoadHooks {
   signal: AbortSignal;
 }
 
-export const TOKENIZER = "tokenizer.json";
-export const CHAT_TEMPLATE = "chat_template.jinja";
+const TOKENIZER = "tokenizer.json";
+const TEMPLATES = { default: "chat_template.jinja", tool_use: "additional_chat_templates/tool_use.jinja" };
 const PROGRESS_STEPS = 1000;
 
 /** One load's view of a compiled model's folder. Every file is checked against the manifest, wherever it comes from. */
@@ -58,6 +58,14 @@ export class Artifact {
 
   entry(path: string): Manifest["files"][string] {
     return defined(this.manifest.files[path], path);
+  }
+
+  /** The tokenizer, and the chat templates by name if there are any. */
+  async texts(): Promise<[tokenizer: string, templates: Record<string, string> | null]> {
+    const listed = Object.entries(TEMPLATES).filter(([, path]) => path in this.manifest.files);
+    const named = listed.map(async ([name, path]) => [name, await this.text(path)]);
+    const [tokenizer, templates] = await Promise.all([this.text(TOKENIZER), Promise.all(named)]);
+    return [tokenizer, templates.length ? Object.fromEntries(templates) : null];
   }
 
   async text(path: string): Promise<string> {
@@ -95,6 +103,11 @@ export class Artifact {
     this.#reported = loaded;
     this.hooks.onProgress?.({ ...this.#progress });
   }
+}
+
+/** The files that `texts` reads. */
+export function textPaths({ files }: Manifest): string[] {
+  return [TOKENIZER, ...Object.values(TEMPLATES)].filter((path) => path in files);
 }
 
 async function sha256Of(data: Uint8Array<ArrayBuffer>): Promise<string> {

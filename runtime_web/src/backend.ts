@@ -42,8 +42,8 @@ export class Backend {
   async load(source: Source, settings: Settings): Promise<void> {
     this.#loader = await Loader.open(source, settings, this.#life.signal);
     const tokens: TokenSource = { generate: (...request) => this.#running.engine.generate(...request) };
-    await this.#start((tokenizer, template) => {
-      this.#generator ??= new Generator(this.#loader.manifest, tokenizer, template, tokens);
+    await this.#start(([tokenizer, templates]) => {
+      this.#generator ??= new Generator(this.#loader.manifest, tokenizer, templates as never, tokens);
     });
   }
 

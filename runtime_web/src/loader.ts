@@ -1,6 +1,6 @@
 /** Brings a model onto a device: at first, and again whenever that device is lost. */
 
-import { Artifact, CHAT_TEMPLATE, type LoadHooks, type Manifest, TOKENIZER } from "./artifact.ts";
+import { Artifact, type LoadHooks, type Manifest, textPaths } from "./artifact.ts";
 import type { DeviceInfo, LoadableDevice } from "./device.ts";
 import { DeviceError, messageOf } from "./errors.ts";
 import { bytesOf, ModelCache } from "./files/cache.ts";
@@ -8,15 +8,7 @@ import { readManifest } from "./files/manifest.ts";
 import type { Source } from "./files/source.ts";
 import type { Plan } from "./plan.ts";
 import { unlessAborted } from "./promises.ts";
-import {
-  bothFailed,
-  checkMemory,
-  chooseTargets,
-  type DeviceOptions,
-  devicePaths,
-  openDevice,
-  textPaths,
-} from "./targets.ts";
+import { bothFailed, chooseTargets, type DeviceOptions, devicePaths, openDevice } from "./targets.ts";
 import type { Outcomes } from "./tuning/records.ts";
 
 export interface Settings extends DeviceOptions {
@@ -47,8 +39,8 @@ export interface Started {
   choices: Outcomes;
 }
 
-/** Given the tokenizer and the chat template, while the weights are still on their way. */
-export type TextHandler = (tokenizer: string, chatTemplate: string | null) => void;
+/** Given the tokenizer and the chat templates, while the weights are still on their way. */
+export type TextHandler = (texts: Awaited<ReturnType<Artifact["texts"]>>) => void;
 
 export class Loader {
   private constructor(
@@ -94,17 +86,12 @@ export class Loader {
     const paths = onText ? this.#paths(info) : devicePaths(manifest, info, settings);
     const artifact = new Artifact(manifest, paths, this.source, cache, { ...hooks, signal });
     const device = await openDevice(info, settings);
-    const readText = async (handle: TextHandler) => {
-      const template = paths.includes(CHAT_TEMPLATE) ? artifact.text(CHAT_TEMPLATE) : null;
-      handle(...(await Promise.all([artifact.text(TOKENIZER), template])));
-    };
     const work = async () => {
       signal.throwIfAborted();
       // Only a first load is recorded: by the time of another, the user may have deleted or updated the model.
       if (onText) await cache?.begin(manifest, paths);
       const plan: Plan = JSON.parse(await artifact.text(`${info.name}/plan.json`));
-      checkMemory(info, plan);
-      const [started] = await Promise.all([device.start(artifact, plan), onText && readText(onText)]);
+      const [started] = await Promise.all([device.start(artifact, plan), onText && artifact.texts().then(onText)]);
       if (onText) await cache?.finish(manifest, paths);
       return started;
     };

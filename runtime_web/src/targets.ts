@@ -1,9 +1,8 @@
 /** Which of a model's targets to run here, and what each of them needs. */
 
-import { CHAT_TEMPLATE, type Manifest, TOKENIZER } from "./artifact.ts";
+import type { Manifest } from "./artifact.ts";
 import type { DeviceInfo, LoadableDevice } from "./device.ts";
-import { ArtifactError, messageOf, OutOfMemoryError } from "./errors.ts";
-import type { Plan } from "./plan.ts";
+import { ArtifactError, messageOf } from "./errors.ts";
 import { describeWasm, WasmDevice, wasmFiles } from "./wasm/device.ts";
 import { describeGpu, requestDevice } from "./webgpu/adapter.ts";
 import { WebGpuDevice } from "./webgpu/device.ts";
@@ -62,18 +61,4 @@ export async function openDevice({ name }: DeviceInfo, options: DeviceOptions): 
 export function devicePaths(manifest: Manifest, { name }: DeviceInfo, options: DeviceOptions): string[] {
   const shards = new Set(Object.values(manifest.tensors).map(({ file }) => file));
   return [...(name === "wasm" ? wasmFiles(manifest, options) : [`${name}/plan.json`]), ...shards];
-}
-
-export function textPaths(manifest: Manifest): string[] {
-  return [TOKENIZER, CHAT_TEMPLATE].filter((path) => path in manifest.files);
-}
-
-/** A system promises wasm any amount of memory, and ends the tab when it is used. Some browsers say what there is. */
-export function checkMemory({ name }: DeviceInfo, plan: Plan): void {
-  const { deviceMemory = Infinity } = (globalThis.navigator ?? {}) as { deviceMemory?: number };
-  const weights = Object.values(plan.buffers).reduce((sum, { bytes, tensors }) => sum + (tensors.length && bytes), 0);
-  if (name === "wasm" && weights > deviceMemory * 2 ** 30) {
-    const sizes = `the weights take ${Math.ceil(weights / 1e6)} MB, and it has about ${deviceMemory} GB`;
-    throw new OutOfMemoryError(`This machine has too little memory: ${sizes}.`);
-  }
 }

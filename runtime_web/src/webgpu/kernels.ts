@@ -59,7 +59,7 @@ export class Kernels {
     });
     // A bad module fails its pipeline below. It must not fail the device too, as another variant may serve.
     gpu.pushErrorScope("validation");
-    const module = gpu.createShaderModule({ label: name, code: source });
+    const module = gpu.createShaderModule({ label: name, code: withPlainNames(source) });
     droppable(gpu.popErrorScope());
     try {
       const pipeline = await gpu.createComputePipelineAsync({
@@ -75,4 +75,10 @@ export class Kernels {
       return `The browser cannot compile the kernel ${name}: ${reason}`;
     }
   }
+}
+
+/** In a plan, `$` is a new variable, and `$n` the one that came `n` ago. */
+function withPlainNames(source: string): string {
+  let count = 0;
+  return source.replace(/\$(\d*)/g, (_, back) => `v${back ? count - back : count++}`);
 }
