@@ -9,7 +9,7 @@ from kilnlm_compile.kernels.state import MAX_OUTPUTS, Heads
 from kilnlm_compile.operators import Bounds, Operators
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.targets import wgsl_variants
-from kilnlm_compile.targets.wgsl import build_kernel
+from kilnlm_compile.targets.wgsl import build_kernel, with_relative_names
 from kilnlm_compile.targets.wgsl_variants import FEW_TOKENS, SHORT_CONTEXT, SOME_TOKENS
 from kilnlm_compile.variants import Product, Variant
 from kilnlm_compile.weights import Weights
@@ -40,6 +40,8 @@ class WebGpuOperators(Operators):
 def build(spec: Spec, weights: Weights, context: int, name: str = "webgpu") -> plan.Plan:
     result, resources = lower(spec, weights, context, name)
     result["kernels"] = {name: build_kernel(name, kernel) for kernel, name in resources.kernels.items()}
+    for kernel in result["kernels"].values():
+        kernel["source"] = with_relative_names(kernel["source"])
     for program in result["stages"]["layers"]:
         _shorten_submits(program, spec)
     return result

@@ -36,6 +36,19 @@ def strip_wgsl(source: str) -> str:
     return "\n".join(line for line in lines if line and "podArgs" not in line and not line.startswith("//"))
 
 
+def with_relative_names(source: str) -> str:
+    """Unrolled code then repeats byte for byte, which nearly halves its size once it is compressed."""
+    numbers: dict[str, int] = {}
+
+    def relative(name: re.Match[str]) -> str:
+        if name[0] in numbers:
+            return f"${len(numbers) - numbers[name[0]]}"
+        numbers[name[0]] = len(numbers)
+        return "$"
+
+    return re.sub(r"\b[nrsv]\d+\b", relative, source)
+
+
 def _shortened(source: str) -> str:
     """A page downloads this. TVM gives every literal a suffix, so a binding's type goes without saying."""
     source = re.sub(r"^(let \w+) : [\w<>]+ = ", r"\1=", source, flags=re.MULTILINE)

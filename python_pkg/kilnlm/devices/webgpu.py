@@ -1,6 +1,7 @@
 """Replays a `webgpu`, `vulkan` or `metal` plan through `wgpu`. Pipelines and bind groups are all made at load."""
 
 import platform
+import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -75,6 +76,18 @@ def features_of(adapter: Any) -> frozenset[str]:
     if all(adapter.limits[name] >= least for name, least in LARGE_LIMITS.items()):
         features.add(LARGE_WORKGROUPS)
     return frozenset(features)
+
+
+def with_plain_names(source: str) -> str:
+    """In a plan, `$` is a new variable, and `$n` the one that came `n` ago."""
+    count = 0
+
+    def plain(name: re.Match[str]) -> str:
+        nonlocal count
+        count += not name[1]
+        return f"v{count - int(name[1] or 1)}"
+
+    return re.sub(r"\$(\d*)", plain, source)
 
 
 class WebGpuDevice:
@@ -238,7 +251,7 @@ class WebGpuDevice:
         ]
         layout = self._device.create_bind_group_layout(entries=entries)
         # wgpu has the subgroup built-ins, but refuses the line that the standard asks for.
-        source = kernel["source"].replace("enable subgroups;", "")
+        source = with_plain_names(kernel["source"]).replace("enable subgroups;", "")
         pipeline = self._device.create_compute_pipeline(
             layout=self._device.create_pipeline_layout(bind_group_layouts=[layout]),
             compute={"module": self._device.create_shader_module(code=source), "entry_point": name},
