@@ -45,7 +45,7 @@ class CpuOperators(Operators):
 
     def attention_variants(self, heads: Heads) -> list[Variant]:
         if self.bounds.rows > 1:
-            return [attention_variant("cpu", heads, Attention(heads, ATTENTION_TOKENS))]
+            return [attention_variant("cpu", heads, Attention(heads, ATTENTION_TOKENS, shared=True))]
         splits = 1 if self.bounds.context <= SHORT_CONTEXT else SPLITS
         return [attention_variant("cpu", heads, Attention(heads, splits=splits), splits=splits)]
 

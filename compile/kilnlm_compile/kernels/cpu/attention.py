@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import add
 
-from kilnlm_compile.kernels.attention import Merge, chunk_range, each_sequence, score_of, visible_keys
+from tvm import tirx
+
+from kilnlm_compile.kernels.attention import Merge, chunk_range, score_of
 from kilnlm_compile.kernels.cpu.builder import CACHE_LINE, CpuBuilder, Memory
 from kilnlm_compile.kernels.state import PAGE, Heads, State
 from kilnlm_compile.kernels.vectors import (
@@ -23,15 +25,18 @@ from kilnlm_compile.kernels.vectors import (
 
 @dataclass(frozen=True)
 class Attention:
-    """A unit of work is one KV head, a block of `tokens`, and one of `splits` parts of the context.
+    """A unit of work is one KV head, one of `splits` parts of the context, and a run of one sequence's tokens.
 
-    Its rows are every query head of the group for every token, so each key is read once for all of them. Both
+    A run stays within a block of `tokens`. There is a unit for each token, and those that start no run do nothing.
+    A run's rows are every query head of the group for every token, so each key is read once for all of them. Both
     products hold a tile of rows by vectors in registers: scores have keys in their lanes, outputs have dimensions.
     """
 
     heads: Heads
     tokens: int = 1
     splits: int = 1
+    shared: bool = False
+    """Whether steps hold many sequences, so that runs of one token deserve code of their own."""
 
     @property
     def name(self) -> str:
@@ -39,17 +44,32 @@ class Attention:
 
     @property
     def grid(self) -> tuple[int, int]:
-        return self.heads.kv * self.splits, self.tokens
+        return self.heads.kv * self.splits * self.tokens, self.tokens
 
     def emit(self, k: CpuBuilder) -> None:
+        state, (part, offset) = State(k), map(k.let, split_index(k.group, self.tokens))
+        first = k.let(k.block * self.tokens + offset)
+        if self.tokens == 1:
+            self._emit_run(k, part, first, first + 1, 1)
+            return
+        limit, table = k.let(least((k.block + 1) * self.tokens, state.rows("layers"))), state.page_table
+        with k.when(first < limit), k.when(tirx.any(offset == 0, table(greatest(first - 1, 0)) != table(first))):
+            end = k.cell(first + 1)
+            with k.loop(first + 1, limit) as token, k.when(table(token) == table(first)):
+                end.value = token + 1
+            if self.shared:
+                with k.when(end.value == first + 1):
+                    self._emit_run(k, part, first, first + 1, 1)
+            with k.when(not self.shared or end.value > first + 1):
+                self._emit_run(k, part, first, end.value, self.tokens)
+
+    def _emit_run(self, k: CpuBuilder, part: Expr, first: Expr, end: Expr, most_tokens: int) -> None:
         heads, state, dim = self.heads, State(k), self.heads.dim
         cache, queries, out = k.memory("cache", "float16"), k.memory("queries", "float32"), k.memory("out", "float32")
-        kv_head, split = map(k.let, split_index(k.group, self.splits))
-        first = k.let(k.block * self.tokens)
-        end = k.let(least(first + self.tokens, state.rows("layers")))
+        kv_head, split = map(k.let, split_index(part, self.splits))
 
         # Six rows by two vectors fill 16 registers, and twice the rows fill 32.
-        most_rows, tallest = self.tokens * heads.group, k.isa.registers * 3 // 8
+        most_rows, tallest = most_tokens * heads.group, k.isa.registers * 3 // 8
         band = -(-most_rows // -(-most_rows // tallest))
         capacity = -(-most_rows // band) * band
         rows = k.let((end - first) * heads.group)
@@ -69,31 +89,29 @@ class Attention:
             weights.clear(row * k.lanes, k.lanes)
             tops[row] = -HUGE
 
-        with each_sequence(k, state, first, end) as (table, length):
-            first_page, end_page = chunk_range(
-                k, heads, length, PAGE, tokens=self.tokens, split=split, splits=self.splits
-            )
-            with k.loop(first_page, end_page) as index, k.loop(bands) as band_index:
-                page, top_row = k.let(state.page(heads, table, index)), k.let(band_index * band)
-                next_page = k.let(state.page(heads, table, least(index + 1, end_page - 1)))
-                ahead = k.let(heads.keys_at(next_page, kv_head) - heads.keys_at(page, kv_head))
-                product = _Product(k, cache, band, ahead if self.tokens == 1 else None)
-                product.run(mine, top_row * dim, dim, k.let(heads.keys_at(page, kv_head)), PAGE, shares, 0, None)
+        table, length = k.let(state.page_table(first)), k.let(state.position(end - 1) + 1)
+        first_page, end_page = chunk_range(k, heads, length, PAGE, tokens=most_tokens, split=split, splits=self.splits)
+        with k.loop(first_page, end_page) as index, k.loop(bands) as band_index:
+            page, top_row = k.let(state.page(heads, table, index)), k.let(band_index * band)
+            next_page = k.let(state.page(heads, table, least(index + 1, end_page - 1)))
+            ahead = k.let(heads.keys_at(next_page, kv_head) - heads.keys_at(page, kv_head))
+            product = _Product(k, cache, band, ahead if most_tokens == 1 else None)
+            product.run(mine, top_row * dim, dim, k.let(heads.keys_at(page, kv_head)), PAGE, shares, 0, None)
 
-                with k.loop(band) as offset:
-                    row = k.let(top_row + offset)
-                    visible = k.let(visible_keys(state, locate(row)[0], table) - index * PAGE)
-                    scores = k.let(score_of(k, heads, shares.load(offset * PAGE, PAGE), lane_indices(PAGE), visible))
-                    top = k.let(greatest(k.across_lanes(greatest, scores), tops[row]))
-                    share = k.let(select(scores > -HUGE, k.exp2(scores - top), 0.0))
-                    fade = k.let(k.exp2(tops[row] - top))
-                    shares.store(offset * PAGE, share)
-                    tops[row], fades[offset] = top, fade
-                    weight = weights.load(row * k.lanes, k.lanes) * fade + k.across_lanes(add, share, down_to=k.lanes)
-                    weights.store(row * k.lanes, weight)
+            with k.loop(band) as offset:
+                row = k.let(top_row + offset)
+                visible = k.let(state.position(locate(row)[0]) + 1 - index * PAGE)
+                scores = k.let(score_of(k, heads, shares.load(offset * PAGE, PAGE), lane_indices(PAGE), visible))
+                top = k.let(greatest(k.across_lanes(greatest, scores), tops[row]))
+                share = k.let(select(scores > -HUGE, k.exp2(scores - top), 0.0))
+                fade = k.let(k.exp2(tops[row] - top))
+                shares.store(offset * PAGE, share)
+                tops[row], fades[offset] = top, fade
+                weight = weights.load(row * k.lanes, k.lanes) * fade + k.across_lanes(add, share, down_to=k.lanes)
+                weights.store(row * k.lanes, weight)
 
-                values_at = k.let(heads.values_at(page, kv_head))
-                product.run(shares, 0, PAGE, values_at, dim, sums, k.let(top_row * dim), fades.__getitem__)
+            values_at = k.let(heads.values_at(page, kv_head))
+            product.run(shares, 0, PAGE, values_at, dim, sums, k.let(top_row * dim), fades.__getitem__)
 
         with k.loop(rows) as row:
             token, head = locate(row)
