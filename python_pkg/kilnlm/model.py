@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from kilnlm.artifact import TEMPLATE_FILE, TOKENIZER_FILE, Artifact
+from kilnlm.artifact import TOKENIZER_FILE, Artifact
 from kilnlm.devices import open_device
 from kilnlm.engine import Engine
 from kilnlm.errors import KilnError
@@ -15,6 +15,7 @@ from kilnlm.generation import Chunk, Generator, TokenIds
 from kilnlm.options import GenerateOptions
 from kilnlm.scoring import LogprobsJob
 from kilnlm.stream import Stream, read_together
+from kilnlm.template_files import artifact_templates
 
 if TYPE_CHECKING:
     from kilnlm.template import ChatTemplate, Message
@@ -87,20 +88,21 @@ def load(
     threads: int | None = None,
     portable: bool = False,
     cache_mb: float | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Open the folder that `kilnlm compile` wrote.
 
     `threads` is for the `cpu` device. `portable` makes a GPU take the portable kernels, unchecked and untimed.
     `cache_mb` is the room for the tokens of all requests together, which is never less than one context.
+    `chat_template` replaces the model's own: a name, or a Jinja file.
     """
     artifact = Artifact.open(path)
-    manifest = artifact.manifest
+    manifest, templates = artifact_templates(artifact, chat_template)
     tokenizer_json = _read(artifact, TOKENIZER_FILE)
-    chat_template = _read(artifact, TEMPLATE_FILE) if TEMPLATE_FILE in manifest["files"] else None
     opened, plan = open_device(artifact, device, threads, portable, cache_mb)
     try:
         engine = Engine(plan, opened, manifest["spec"]["vocab_size"])
-        return Model(artifact, engine, Generator(manifest, tokenizer_json, chat_template))
+        return Model(artifact, engine, Generator(manifest, tokenizer_json, templates))
     except BaseException:
         opened.close()
         raise
