@@ -9,13 +9,18 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from runtime_page import BATCH, MODEL, Runtime
-from static_server import StaticServer
+from static_server import LAN_HOST, StaticServer
 
 import kilnlm
 from kilnlm.site import build_site
 
 CHROMIUM_NAMES = ("chromium", "chromium-browser", "google-chrome")
-FLAGS = ["--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader"]
+FLAGS = [
+    "--enable-unsafe-webgpu",
+    "--use-webgpu-adapter=swiftshader",
+    "--no-proxy-server",
+    f"--host-resolver-rules=MAP {LAN_HOST} 127.0.0.1",
+]
 THREADS = ["worker", "page"]
 # Long enough for a busy machine. No test measures time.
 PATIENCE_MS = 120_000
@@ -93,6 +98,23 @@ def server(serve, tiny_site):
 def runtime(request, page, server):
     """Not yet loaded, and with empty kernels."""
     return Runtime(page, server, worker=request.param == "worker")
+
+
+@pytest.fixture
+def sharded(page, serve, tiny_site):
+    """A runtime on wasm that has not loaded yet, with the clock probe. Its `shards` are the model's five."""
+    server = serve(tiny_site)
+    server.add_clock()
+    runtime = Runtime(page, server, worker=True, device="wasm")
+    runtime.shards = server.reshard(MODEL, 5)
+    return runtime
+
+
+@pytest.fixture(scope="session")
+def healthy(browser, tiny_site):
+    """The fingerprint of the tiny model on wasm, when nothing goes wrong."""
+    with watched_page(browser) as page, StaticServer(tiny_site) as server:
+        return Runtime(page, server, worker=False, device="wasm").load().fingerprint()
 
 
 def cut_small(plan):

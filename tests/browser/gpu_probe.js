@@ -1,8 +1,8 @@
 // Watches and steers WebGPU on the thread that runs it, through `globalThis.probe`.
-{
+if (globalThis.GPU) {
   const probe = {
     device: null,
-    counts: { dispatches: 0, buffers: 0, bindGroups: 0, pipelines: 0, writes: 0, bytesWritten: 0, bytesRead: 0 },
+    counts: { dispatches: 0, buffers: 0, bindGroups: 0, pipelines: 0, writes: 0, bytesWritten: 0, bytesRead: 0, submits: 0 },
     /** Token ids to read back in place of the sampled ones. */
     forcedTokens: [],
     /** After this many more reads, or waits for the queue, they hang until `resume`. */
@@ -37,6 +37,7 @@
   count(GPUDevice, "createBindGroup", "bindGroups");
   count(GPUDevice, "createComputePipeline", "pipelines");
   count(GPUDevice, "createComputePipelineAsync", "pipelines");
+  count(GPUQueue, "submit", "submits");
   count(GPUQueue, "writeBuffer", "writes");
   count(GPUQueue, "writeBuffer", "bytesWritten", (_buffer, _offset, data) => data.byteLength);
   wrap(GPUBuffer, "mapAsync", pauseAfter("readsBeforePause"));

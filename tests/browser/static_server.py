@@ -5,13 +5,15 @@ import hashlib
 import json
 import mimetypes
 import threading
+from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 # Everything is served from a sub-path, as on GitHub Pages.
 PREFIX = "/some/project/"
-PLAN = "webgpu/plan.json"
+# The browser takes this name for 127.0.0.1, but does not trust it as it does that address.
+LAN_HOST = "lan.test"
 
 
 class StaticServer(ThreadingHTTPServer):
@@ -25,7 +27,13 @@ class StaticServer(ThreadingHTTPServer):
         # These files stop half-way until `resume` is set.
         self.stalled = set()
         self.resume = threading.Event()
+        # For each file, the `Handler` methods that answer its next requests, or their statuses.
+        self.faults = defaultdict(list)
+        self.offline = False
+        self.takes_ranges = True
+        self.password = None
         self.requested = []
+        self.requests = []
         self.headers = {}
 
     def __enter__(self):
@@ -49,13 +57,37 @@ class StaticServer(ThreadingHTTPServer):
     def edit_json(self, name, **changes):
         self.replaced[name] = json.dumps(json.loads(self.read(name)) | changes).encode()
 
-    def edit_plan(self, model, edit):
-        """Serve the plan as `edit` leaves it, with a manifest that agrees."""
-        plan, manifest = json.loads(self.read(model + PLAN)), f"{model}kilnlm.json"
-        edit(plan)
-        data = self.replaced[model + PLAN] = json.dumps(plan).encode()
+    def publish(self, model, name, data):
+        """Serve a model's file with that content, and a manifest that agrees."""
+        manifest = f"{model}kilnlm.json"
+        self.replaced[model + name] = data
         entry = {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
-        self.edit_json(manifest, files=json.loads(self.read(manifest))["files"] | {PLAN: entry})
+        self.edit_json(manifest, files=json.loads(self.read(manifest))["files"] | {name: entry})
+
+    def edit_plan(self, model, edit, target="webgpu"):
+        plan = json.loads(self.read(f"{model}{target}/plan.json"))
+        edit(plan)
+        self.publish(model, f"{target}/plan.json", json.dumps(plan).encode())
+
+    def reshard(self, model, count):
+        """Deal the model's tensors out to that many shards, and return their names."""
+        manifest = f"{model}kilnlm.json"
+        tensors = json.loads(self.read(manifest))["tensors"]
+        names = [f"weights/part{index}" for index in range(count)]
+        shards = {name: bytearray() for name in names}
+        for index, tensor in enumerate(tensors.values()):
+            name, start = names[index % count], tensor["offset"]
+            data = self.read(model + tensor["file"])[start : start + tensor["bytes"]]
+            tensor.update(file=name, offset=len(shards[name]))
+            shards[name] += data
+        self.edit_json(manifest, tensors=tensors)
+        for name, data in shards.items():
+            self.publish(model, name, bytes(data))
+        return [model + name for name in names]
+
+    def add_clock(self, setup=""):
+        """As `add_probe`, with clock_probe.js too."""
+        self.add_probe(Path(__file__).with_name("clock_probe.js").read_text() + setup)
 
     def add_probe(self, setup=""):
         """Put gpu_probe.js, then `setup`, in front of the runtime. A worker gets them too, unlike an init script."""
@@ -68,21 +100,62 @@ class Handler(BaseHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path)
         name = path.removeprefix(PREFIX) or "index.html"
         self.server.requested.append(name)
+        self.server.requests.append((name, urlsplit(self.path).query, self.headers))
         body = self.server.read(name) if path.startswith(PREFIX) else None
+        faults = self.server.faults[name]
         with contextlib.suppress(ConnectionError):
-            if body is None:
-                self.send_error(404)
+            if name.startswith("models/") and self.server.offline:
                 return
-            self.send_response(200)
-            self.send_header("Content-Type", mimetypes.guess_type(name)[0] or "application/octet-stream")
-            self.send_header("Content-Length", str(len(body)))
-            for header, value in self.server.headers.items():
-                self.send_header(header, value)
-            self.end_headers()
-            self.wfile.write(body[: len(body) // 2])
-            if name in self.server.stalled:
-                self.server.resume.wait()
-            self.wfile.write(body[len(body) // 2 :])
+            if name.startswith("models/") and self.headers["Authorization"] != self.server.password:
+                self.send_error(401)
+            elif body is None:
+                self.send_error(404)
+            elif not faults:
+                self.send(name, body)
+            elif isinstance(faults[0], int):
+                self.send_head(faults.pop(0), name, 0, {"Retry-After": "7"})
+            else:
+                getattr(self, faults.pop(0))(name, body)
+
+    def send(self, name, body, share=1.0, stall=False):
+        """Send that share of the body, having promised all of it."""
+        start = int(self.headers.get("Range", "0").strip("bytes=-")) if self.server.takes_ranges else 0
+        span = {"Content-Range": f"bytes {start}-{len(body) - 1}/{len(body)}"} if start else {}
+        body = body[start:]
+        self.send_head(206 if start else 200, name, len(body), span)
+        self.wfile.write(body[: len(body) // 2])
+        if stall or name in self.server.stalled:
+            self.server.resume.wait()
+        self.wfile.write(body[len(body) // 2 : int(share * len(body))])
+
+    def send_head(self, status, name, size, headers):
+        self.send_response(status)
+        self.send_header("Content-Type", mimetypes.guess_type(name)[0] or "application/octet-stream")
+        self.send_header("Content-Length", str(size))
+        for header, value in (self.server.headers | headers).items():
+            self.send_header(header, value)
+        self.end_headers()
+
+    def cut(self, name, body):
+        self.send(name, body, share=0.5)
+
+    def stall(self, name, body):
+        self.send(name, body, stall=True)
+
+    def hang_up(self, name, body):
+        pass
+
+    def flip(self, name, body):
+        self.send(name, body[:-1] + bytes([body[-1] ^ 1]))
+
+    def shorten(self, name, body):
+        self.send(name, body[:-100])
+
+    def lengthen(self, name, body):
+        self.send(name, body + b"0")
+
+    def log_in(self, name, body):
+        self.send("login.html", b"<!doctype html>Welcome to the hotel")
 
     def log_message(self, *arguments):
         pass

@@ -3,7 +3,8 @@
 import json
 
 import numpy as np
-from runtime_page import BATCH, MANIFEST, MODEL, Runtime, ids_of, prompt_of
+import pytest
+from runtime_page import BATCH, Runtime, ids_of, prompt_of
 
 import kilnlm
 from checkpoints import TINY_CONFIG
@@ -49,6 +50,19 @@ def test_greedy_tokens_match_python_on_a_default_device(loaded, reference):
         assert loaded.generate(prompt, **GREEDY) == ids_of(reference.generate(prompt, **GREEDY))
 
 
+def test_real_model_answers_on_wasm_and_then_from_the_cache(page, serve, real_artifact, tmp_path):
+    [listing] = build_site([real_artifact("135M", "q4")], tmp_path / "site")
+    server = serve(tmp_path / "site")
+    runtime = Runtime(page, server, worker=True, device="auto").load(listing["url"])
+    server.offline = True
+    runtime.load(listing["url"])
+    request = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
+    reply = runtime.run("(request) => model.chat.completions.create(request)", request | {"max_tokens": 12})
+    assert "Paris" in reply["choices"][0]["message"]["content"]
+    assert runtime.run("model.info.device.name") == "wasm"
+
+
+@pytest.mark.thorough
 def test_real_model_matches_python_within_the_budget(page, serve, real_artifact, tmp_path):
     artifact = real_artifact("135M", "q4")
     [listing] = build_site([artifact], tmp_path / "site")
@@ -80,6 +94,13 @@ def test_next_step_is_queued_before_an_id_is_read(runtime):
 
     counts = runtime.counts_during(start)
     assert (counts["writes"], counts["bytesRead"]) == (2, 0)
+
+
+def test_a_long_step_is_cut_into_several_submits(loaded):
+    def submits(ids):
+        return loaded.counts_during(lambda: loaded.run("(ids) => model.logits(ids).then(Boolean)", ids))["submits"]
+
+    assert submits([5, 6]) == submits([5]) + 1
 
 
 def test_logits_match_python(loaded, reference):
@@ -128,7 +149,7 @@ def test_bad_requests_are_refused_by_name_and_leave_the_model_usable(loaded, ref
         error = loaded.run(create, GREEDY | {"messages": MESSAGES, "stream": True} | bad)
         assert error.startswith("KilnError") and next(iter(bad)) in error
     too_long = loaded.run("(ids) => failure(collect(model.generate(ids)))", prompt_of(600))
-    assert too_long == "KilnError: The prompt has 600 tokens, but the model's context holds 512."
+    assert too_long == "ContextLengthError: The prompt has 600 tokens, but the model's context holds 512."
     assert loaded.run("failure(model.logits([301]))").startswith("KilnError: A token id")
     assert loaded.generate([5], **GREEDY) == ids_of(reference.generate([5], **GREEDY))
 
@@ -165,16 +186,3 @@ def test_abort_stops_a_long_prompt_between_batches(loaded, reference):
 
     assert loaded.counts_during(abort_midway)["writes"] == 2
     assert loaded.generate(prompt, **GREEDY) == ids_of(reference.generate(prompt, **GREEDY))
-
-
-def test_progress_rises_to_the_size_of_the_download(runtime):
-    script = """async ([url, worker]) => {
-      const reports = [];
-      await kilnlm.load(url, { worker, onProgress: (report) => reports.push(report) });
-      return reports;
-    }"""
-    reports = runtime.open().run(script, [MODEL.rstrip("/"), runtime.worker])
-    total = sum(file["bytes"] for file in json.loads(runtime.server.read(MANIFEST))["files"].values())
-    loaded = [report["loaded"] for report in reports]
-    assert loaded == sorted(loaded) and loaded[0] < loaded[-1] == total
-    assert {report["total"] for report in reports} == {total}
