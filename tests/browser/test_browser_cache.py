@@ -113,7 +113,9 @@ def test_full_quota_means_running_uncached(sharded, healthy, quota):
 
 
 def test_blocked_storage_means_running_uncached(sharded, healthy):
-    sharded.server.add_clock("CacheStorage.prototype.open = async () => { throw new DOMException('', 'SecurityError') }")
+    sharded.server.add_clock(
+        "CacheStorage.prototype.open = async () => { throw new DOMException('', 'SecurityError') }"
+    )
     assert sharded.load().fingerprint() == healthy
     assert sharded.run("(url) => kilnlm.deleteCachedModel(url).then(kilnlm.listCachedModels)", MODEL) == []
 
