@@ -40,7 +40,7 @@ def labelled(code: bytes, variant: str, digest: str) -> bytes:
 
 
 def build_module(kernels: Mapping[str, Kernel], isa: Isa) -> tuple[bytes, dict[str, plan.Kernel]]:
-    options = {"mtriple": "wasm32-unknown-unknown-wasm", "vector-width": 128}
+    options = {"mtriple": "wasm32-unknown-unknown-wasm", "vector-width": 128, "cl-opt": ["-disable-lsr:bool=1"]}
     compiled, described = cpu.generate(kernels, isa, WasmBuilder, options)
     exports = [f"--export={name}" for name in (RUN, SERVE, "__stack_pointer", *kernels)]
     return run_linker(compiled, [*LINK, *exports, "-o", "kernels.wasm"], "kernels.wasm", "wasm"), described

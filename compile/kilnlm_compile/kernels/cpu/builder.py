@@ -70,6 +70,7 @@ class Memory(Array):
 
 class CpuBuilder(Builder):
     key_run = 1
+    memory_type = Memory
 
     def __init__(self, isa: Isa) -> None:
         super().__init__()
@@ -102,7 +103,7 @@ class CpuBuilder(Builder):
         self._scratch_used += -(-floats * 4 // CACHE_LINE) * CACHE_LINE // 4
         if self._scratch_used * 4 > SCRATCH_BYTES:
             raise KilnError("This model has too many query heads for each KV head: the CPU kernels cannot hold them.")
-        return Memory(self, self._scratch, start=start)
+        return self.memory_type(self, self._scratch, start=start)
 
     def spread(self, items: int) -> AbstractContextManager[Expr]:
         return self.loop(items)
@@ -150,4 +151,4 @@ class CpuBuilder(Builder):
 
     def _bind(self, name: str, dtype: str) -> Array:
         element = DataType(dtype)
-        return Memory(self, self._declare(name, str(element.with_lanes(1))), element.lanes)
+        return self.memory_type(self, self._declare(name, str(element.with_lanes(1))), element.lanes)

@@ -2,29 +2,46 @@
 
 from collections.abc import Sequence
 
-from tvm import DataType
+from tvm import tirx
 
 from kilnlm_compile.formats import Q4, Q8, Format
-from kilnlm_compile.kernels.builder import Array, Builder
+from kilnlm_compile.kernels.builder import Builder
 from kilnlm_compile.kernels.cpu.builder import CpuBuilder, Memory
 from kilnlm_compile.kernels.cpu.isa import Dot, Isa, intrinsic, sum_runs
-from kilnlm_compile.kernels.vectors import Expr, bitcast, convert, select, splat, total, unsigned
+from kilnlm_compile.kernels.vectors import Expr, bitcast, convert, lanes_of, select, splat, total, unsigned
 
 # From an f16's bias of the exponent to an f32's.
 REBIAS = 127 - 15
 DROPPED_BITS = 23 - 10
 
 
-class _Unfetched(Memory):
+class WasmMemory(Memory):
     def prefetch(self, offset: Expr) -> None:
         """There is no such instruction."""
 
+    def _index(self, offset: Expr, lanes: int) -> Expr:
+        # An address may wrap, so LLVM puts a constant into a load only if what it adds to cannot be negative.
+        variable, constant = _split_constant(offset)
+        return super()._index((variable & 0x7FFFFFFF) + constant, lanes)
+
+
+def _split_constant(offset: Expr) -> tuple[Expr, int]:
+    if isinstance(offset, int | tirx.IntImm) and int(offset) >= 0:
+        return 0, int(offset)
+    if isinstance(offset, tirx.Add):
+        (a, first), (b, second) = _split_constant(offset.a), _split_constant(offset.b)
+        return a + b, first + second
+    return offset, 0
+
 
 class WasmBuilder(CpuBuilder):
+    memory_type = WasmMemory
+
     def from_halves(self, halves: Expr) -> Expr:
         # Widening copies the sign, and the mask clears all of its copies but the top one.
-        bits = convert("int32", bitcast("int16", halves)) << DROPPED_BITS & ~0x70000000
-        return bitcast("float32", bits) * 2.0**REBIAS
+        mask, rebias = (self._held(bits, lanes_of(halves)) for bits in (~0x70000000, REBIAS + 127 << 23))
+        bits = convert("int32", bitcast("int16", halves)) << DROPPED_BITS & mask
+        return bitcast("float32", bits) * bitcast("float32", rebias)
 
     def to_halves(self, value: Expr) -> Expr:
         """Rounds to the nearest, and to even, for values that an f16 can hold."""
@@ -37,9 +54,9 @@ class WasmBuilder(CpuBuilder):
         halves = select(size < (REBIAS + 1) << 23, subnormal, normal) | bits >> 16 & 0x8000
         return bitcast("float16", convert("uint16", halves))
 
-    def _bind(self, name: str, dtype: str) -> Array:
-        element = DataType(dtype)
-        return _Unfetched(self, self._declare(name, str(element.with_lanes(1))), element.lanes)
+    def _held(self, bits: int, lanes: int) -> Expr:
+        """A constant that LLVM cannot see through. It would otherwise build it anew in each round of a loop."""
+        return splat(self.first_row >> 31 ^ bits, lanes)
 
 
 def _widen(sums: Expr) -> Expr:
