@@ -114,6 +114,25 @@ def test_chat_remembers_resets_and_survives_a_full_context(tiny_artifact, model)
     assert "but the model's context holds 512" in result.stderr
 
 
+def test_chat_drops_the_oldest_turns_and_says_so(tiny_artifact):
+    lines = "".join(f"{letter}{'?' * 120}\n" for letter in "@$&=^").encode()
+    flags = ["--system", "%", "--verbose-prompt", "--max-tokens", "2", "--threads", "1"]
+    result = succeed("chat", tiny_artifact, *flags, input=lines)
+    assert len(re.findall(r"Dropped the \d+ oldest messages", result.stderr)) == 1
+    last = result.stderr.rpartition("The prompt has")[2]
+    assert [f"'{letter}'" in last for letter in "%@=^"] == [True, False, True, True]
+
+
+def test_run_lists_the_tokens_of_a_chosen_template(tiny_artifact, model, tmp_path):
+    (tmp_path / "mine").write_text("<|im_start|>{{ mood }}{{ messages[0].content }}")
+    flags = ["--chat-template", tmp_path / "mine", "--chat-template-kwargs", '{"mood": "?"}', "--verbose-prompt"]
+    result = succeed("run", tiny_artifact, "-p", "@", *flags, *GREEDY)
+    ids = model.tokenizer.encode("<|im_start|>?@")
+    assert re.findall(r"(?m)^ +(\d+) '(.*)'$", result.stderr) == list(
+        zip(map(str, ids), ["<|im_start|>", "?", "@"], strict=True)
+    )
+
+
 def test_a_line_that_cannot_be_read_does_not_end_the_chat(tiny_artifact, model):
     lines = b"caf\xe9\n" + b"x" * 40_000 + b"\nHello\n"
     result = succeed("chat", tiny_artifact, *GREEDY, input=lines, env=os.environ | {"PYTHONIOENCODING": "utf-8"})

@@ -8,8 +8,9 @@ const MAX_STEPS = 2_000_000;
 const CALL_STEPS = 10;
 const MAX_SIZE = 1 << 26;
 const MAX_RANGE = 100_000;
-const SPACES =
-  " \t\n\v\f\r\x1c\x1d\x1e\x1f\x85\xa0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a\u2028\u2029\u202f\u205f\u3000";
+// Python's spaces are JavaScript's, but for a few.
+// biome-ignore lint/suspicious/noControlCharactersInRegex: they are among the few.
+const SPACE = /[^\S\ufeff]|[\x1c-\x1f\x85]/;
 
 // biome-ignore lint/suspicious/noExplicitAny: the library exports neither its syntax tree nor its values.
 type Loose = any;
@@ -59,22 +60,41 @@ const GLOBALS = {
 
 class Sandbox extends (Interpreter as Loose) {
   #steps = 0;
+  #jump?: string;
 
   evaluate(node: Loose, scope: Environment): Loose {
-    const result = node?.type === "Known" ? node.value : this.#adjusted(node, scope);
+    const result = node?.get ? node.get(scope) : this.#adjusted(node, scope);
     if (result?.value?.length > MAX_SIZE) refuse("it makes too large a value");
     return result;
+  }
+
+  /** The library's own `break` and `continue` lose what their pass through the loop has written. */
+  renderBlock(statements: Loose[], scope: Environment): string {
+    let text = "";
+    for (const node of statements) {
+      if (/^(Break|Continue)$/.test(node.type)) this.#jump ??= node.type;
+      if (this.#jump) break;
+      text += /^(Macro|Comment|Set)$/.test(node.type)
+        ? super.renderBlock([node], scope)
+        : written(this.evaluate(node, scope));
+    }
+    return text;
   }
 
   renderFor(node: Loose, scope: Environment): string {
     const { type, lhs, test } = node.iterable;
     const given = this.evaluate(type === "SelectExpression" ? lhs : node.iterable, scope);
-    const items = known(given.value === undefined ? wrap([]) : given);
+    const items = known(/^(Undefined|String)/.test(given.type) ? wrap([...(given.value ?? "")]) : given);
     this.#spend(given.value?.length ?? given.value?.size ?? 0);
-    return super.renderFor(
-      { ...node, iterable: type === "SelectExpression" ? { type, lhs: items, test } : items },
-      scope,
-    );
+    let broken = false;
+    const get = (inner: Environment) => {
+      const text = broken ? "" : this.renderBlock(node.body, inner);
+      broken ||= this.#jump === "Break";
+      this.#jump = undefined;
+      return wrap(text);
+    };
+    const iterable = type === "SelectExpression" ? { type, lhs: items, test } : items;
+    return super.renderFor({ ...node, iterable, body: [{ get }] }, scope);
   }
 
   #adjusted(node: Loose, scope: Environment): Loose {
@@ -90,10 +110,11 @@ class Sandbox extends (Interpreter as Loose) {
       case "FilterExpression": {
         const { value, callee, args = [] } = node.filter;
         const filter = value ?? callee.value;
-        let operand = get(node.operand);
-        if (operand.value === undefined && filter === "items") return wrap([]);
-        if (operand.value === undefined && ["trim", "length", "string"].includes(filter)) operand = wrap("");
-        if (filter === "trim") return wrap(strip(String(operand), "strip", get(args[0]).value));
+        const operand = get(node.operand);
+        if (operand.type === "UndefinedValue" && filter === "items") return wrap([]);
+        if (operand.type === "UndefinedValue" && filter === "length") return wrap(0);
+        if (filter === "string") return wrap(written(operand));
+        if (filter === "trim") return wrap(strip(written(operand), "strip", get(args[0]).value));
         if (["select", "reject"].includes(filter)) {
           const [name, other] = args.map(get);
           const holds = name ? (scope.tests.get(name.value) as Loose) : (item: Loose) => item.__bool__().value;
@@ -104,9 +125,13 @@ class Sandbox extends (Interpreter as Loose) {
         return filter === "tojson" ? wrap(result.value.replace(/"(?:\\.|[^"\\])*"|[\d.][\d.e+-]*/g, number)) : result;
       }
       case "MemberExpression": {
-        if (!node.computed || node.property.type === "SliceExpression") break;
+        const owner = get(node.object);
+        if (owner.type === "UndefinedValue") refuse("it reads a member of an undefined value");
+        const object = known(owner);
+        if (!node.computed || node.property.type === "SliceExpression") return usual({ object });
+        // A key of any other type is simply not there.
         const key = get(node.property);
-        return usual({ property: known(["string", "number"].includes(typeof key.value) ? key : wrap("\0")) });
+        return usual({ object, property: known(["string", "number"].includes(typeof key.value) ? key : wrap("\0")) });
       }
       case "TestExpression": {
         if (node.test.value !== "iterable") break;
@@ -132,10 +157,16 @@ function wrap(value: unknown): Loose {
 
 /** A node whose value has been worked out already. */
 function known(value: Loose): object {
-  return { type: "Known", value };
+  return { get: () => value };
 }
 
-function equal({ value: a }: Loose, { value: b }: Loose): boolean {
+function written(value: Loose): string {
+  if (value.type === "BooleanValue") return value.value ? "True" : "False";
+  return value.type === "NullValue" ? "None" : value.type === "UndefinedValue" ? "" : String(value);
+}
+
+function equal({ value: a, type }: Loose, { value: b, type: other }: Loose): boolean {
+  if (a === undefined) return type === other;
   if (a instanceof Map && b instanceof Map) {
     return a.size === b.size && [...a].every(([key, item]) => equal(item, b.get(key) ?? {}));
   }
@@ -144,7 +175,7 @@ function equal({ value: a }: Loose, { value: b }: Loose): boolean {
 }
 
 function strip(text: string, method: string, characters?: string): string {
-  const goes = (at: number) => (characters ?? SPACES).includes(text.charAt(at));
+  const goes = (at: number) => characters?.includes(text.charAt(at)) ?? SPACE.test(text.charAt(at));
   let [start, end] = [0, text.length];
   while (method !== "rstrip" && start < end && goes(start)) start++;
   while (method !== "lstrip" && start < end && goes(end - 1)) end--;
