@@ -56,7 +56,7 @@ class Controls:
             marked = re.sub(rf"^(\s*{re.escape(bos)})+", lambda _: bos, marked)
         text = remove_marks(marked)
         tokenizer.check(text)
-        if self.trust(text) == marked and not self._normalizing_adds_controls(text):
+        if self.trust(text) == marked and self._normalizing_keeps_controls(marked):
             return tokenizer.with_bos(encode_text(tokenizer.library, text))
         # A template that changes a name leaves its mark behind.
         aliases = re.sub(f"{_TEXT}|{_TOKEN}(?!{self._pattern.pattern})", "", marked)
@@ -86,10 +86,11 @@ class Controls:
         added = self._aliased.get_added_tokens_decoder().items()
         return {token_id: self._tokenizer.added_ids[remove_marks(token.content)] for token_id, token in added}
 
-    def _normalizing_adds_controls(self, text: str) -> bool:
-        """Whether a look-alike, such as a name in full-width letters, would turn into a control token."""
+    def _normalizing_keeps_controls(self, marked: str) -> bool:
+        """False if a look-alike, such as a name in full-width letters, would turn into a control token."""
         normalizer, find = self._tokenizer.library.normalizer, self._pattern.findall
-        return normalizer is not None and find(normalizer.normalize_str(text)) != find(text)
+        normalized = normalizer.normalize_str(marked) if normalizer else marked
+        return find(normalized) == find(marked) and not self.unmarked(normalized)
 
 
 def remove_marks(text: str) -> str:

@@ -65,8 +65,9 @@ export class Controls {
     const text = this.removeMarks(marked);
     tokenizer.check(text);
     // A look-alike, such as a name in full-width letters, may turn into a control token.
-    const normalized = library.normalizer?.normalize(text) ?? text;
-    if (this.trust(text) === marked && this.unmarked(normalized) === this.unmarked(text)) {
+    const normalized = library.normalizer?.normalize(marked) ?? marked;
+    const kept = String(normalized.match(this.#pattern)) === String(marked.match(this.#pattern));
+    if (this.trust(text) === marked && kept && !this.unmarked(normalized)) {
       return tokenizer.withBos(encodeText(library, text));
     }
     // A template that changes a name leaves its mark behind.
