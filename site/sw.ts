@@ -1,0 +1,77 @@
+/**
+ * The service worker: keeps the pages for use offline, and gives them the headers that threads need.
+ *
+ * It asks the network first, so a site that is deployed again is new at the next visit. It answers only for the files
+ * named here. The runtime keeps the models.
+ */
+
+interface WorkerEvent {
+  request: Request;
+  waitUntil(work: Promise<unknown>): void;
+  respondWith(response: Promise<Response>): void;
+}
+
+declare const POLICY: string;
+declare const clients: { claim(): Promise<void> };
+declare function skipWaiting(): Promise<void>;
+declare function addEventListener(type: string, listener: (event: WorkerEvent) => void): void;
+
+/** What the chat page has fetched before this worker can see it. */
+const FIRST = ["./", "app.js", "style.css", "icon.svg"];
+const FILES = [...FIRST, "models.json", "kilnlm.js", "markdown.js", "bench.html", "bench.js", "bench.css"];
+/** After this, a connection counts as dead if there is a copy to use. */
+const PATIENCE_MILLISECONDS = 4000;
+
+const address = (file: string) => new URL(file, location.href).href;
+// Sites may share an origin, as on GitHub Pages.
+const store = caches.open(`site ${address("./")}`);
+
+async function keep(files: string[], cache: RequestCache): Promise<void> {
+  // All or none, so that the copies are of one version. Without room for them, the site still works online.
+  await (await store).addAll(files.map((file) => new Request(file, { cache }))).catch(() => {});
+}
+
+async function latest(file: string, event: WorkerEvent): Promise<Response> {
+  const cache = await store;
+  const copy = await cache.match(file);
+  // A worker must run the same runtime as the page that starts it.
+  if (copy && event.request.destination === "worker") return copy;
+  const fetched = fetch(event.request, { cache: "no-cache" }).then((response) => {
+    if (response.ok) event.waitUntil(cache.put(file, response.clone()).catch(() => {}));
+    return response.status < 500 ? response : (copy ?? response);
+  });
+  if (!copy) return fetched;
+  const late = new Promise<Response>((resolve) => setTimeout(resolve, PATIENCE_MILLISECONDS, copy));
+  return Promise.race([fetched.catch(() => copy), late]);
+}
+
+function isolated(response: Response): Response {
+  // A redirect cannot be read. The browser follows it and asks again.
+  if (!response.status) return response;
+  const changed = new Response(response.body, response);
+  changed.headers.set("Cross-Origin-Opener-Policy", "same-origin");
+  changed.headers.set("Cross-Origin-Embedder-Policy", "require-corp");
+  return changed;
+}
+
+/** A page states its own policy, but a worker takes one only from a header. */
+function confined(response: Response, { destination }: Request): Response {
+  if (destination === "worker") response.headers.append("Content-Security-Policy", POLICY);
+  return response;
+}
+
+addEventListener("install", (event) => {
+  skipWaiting();
+  event.waitUntil(keep(FIRST, "force-cache"));
+});
+addEventListener("activate", (event) => event.waitUntil(clients.claim()));
+addEventListener("message", (event) => event.waitUntil(keep(FILES, "no-cache")));
+addEventListener("fetch", (event) => {
+  // Some hosts redirect bench.html to bench.
+  const path = event.request.url.replace(/[?#].*/, "").replace(/\/index\.html$/, "/");
+  const file = FILES.map(address).find((known) => known === path || known === `${path}.html`);
+  if (!file || event.request.method !== "GET") return;
+  event.respondWith(latest(file, event).then((response) => confined(isolated(response), event.request)));
+});
+
+export {};
