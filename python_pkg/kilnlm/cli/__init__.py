@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from types import FrameType
 
-from kilnlm.cli import bench, chat, compile, demo, evaluate, inspect, run, site
+from kilnlm.cli import bench, chat, compile, demo, evaluate, inspect, run, serve, site
 from kilnlm.cli.terminal import note
 from kilnlm.errors import KilnError
 
-COMMANDS = (compile, run, chat, inspect, bench, evaluate, site, demo)
+COMMANDS = (compile, run, chat, serve, inspect, bench, evaluate, site, demo)
 # Shells report death by a signal as this plus the signal's number.
 SIGNALLED = 128
 SIGPIPE = 13
