@@ -45,14 +45,14 @@ class Address:
         assert error.keys() == {"message", "type", "param", "code"}
         return error | {"status": response.status}
 
-    def begin(self, path, body):
+    def begin(self, path, body, headers=()):
         """A socket that has sent a request."""
         connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE)
-        connection.sendall(request_bytes(path, body))
+        connection.sendall(request_bytes(path, body, headers))
         return connection
 
-    def metrics(self):
-        families = text_string_to_metric_families(self.call("/metrics").content.decode())
+    def metrics(self, headers=()):
+        families = text_string_to_metric_families(self.call("/metrics", None, headers).content.decode())
         samples = [sample for family in families for sample in family.samples]
         return {" ".join([each.name.removeprefix("kilnlm_"), *each.labels.values()]): each.value for each in samples}
 
@@ -66,10 +66,11 @@ class Address:
         self.wait_for(queue_length=0, requests_running=0, requests_waiting=0, cache_pages_in_use=0)
 
 
-def request_bytes(path, body):
+def request_bytes(path, body, headers=()):
     data = json.dumps(body).encode()
-    head = f"POST {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\nContent-Length: {len(data)}\r\n\r\n"
-    return head.encode() + data
+    headers = {"Host": "127.0.0.1", "Connection": "close", "Content-Length": len(data), **dict(headers)}
+    lines = [f"POST {path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
+    return "\r\n".join(lines).encode() + b"\r\n\r\n" + data
 
 
 def read_to_end(connection):

@@ -55,7 +55,9 @@ def test_a_full_queue(tiny_artifact):
         assert len(client.chat.completions.create(**short, n=3).choices) == 3
 
 
-@pytest.mark.parametrize(("error", "told"), [(KilnError("The device was lost."), "lost"), (OSError("Hello"), "OSError")])
+@pytest.mark.parametrize(
+    ("error", "told"), [(KilnError("The device was lost."), "lost"), (OSError("Hello"), "OSError")]
+)
 def test_a_failure_in_the_middle(server, client, monkeypatch, caplog, error, told):
     def fail(*arguments):
         raise error
@@ -76,7 +78,9 @@ def test_a_failure_in_the_middle(server, client, monkeypatch, caplog, error, tol
 
 def test_metrics_count_what_was_served(server, client):
     before = server.metrics()
-    usage = client.completions.create(model="any", prompt="Hello", max_tokens=200, extra_body={"ignore_eos": True}).usage
+    usage = client.completions.create(
+        model="any", prompt="Hello", max_tokens=200, extra_body={"ignore_eos": True}
+    ).usage
     server.wait_until_idle()
     after = server.metrics()
     expected = {"prompt_tokens_total": usage.prompt_tokens, "generated_tokens_total": 200}

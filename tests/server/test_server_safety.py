@@ -148,7 +148,9 @@ def test_a_body_that_never_ends(server, monkeypatch):
     assert server.refusal(CHAT, b"{", {"Content-Length": "2"})["status"] == 408
 
 
-@pytest.mark.parametrize("data", [b"", b"{", b"[]", b"\xff", b'{"seed": NaN}', b'{"seed": %s}' % (b"1" * 5000)], ids=len)
+@pytest.mark.parametrize(
+    "data", [b"", b"{", b"[]", b"\xff", b'{"seed": NaN}', b'{"seed": %s}' % (b"1" * 5000)], ids=len
+)
 def test_bad_json(server, data):
     assert server.refusal(CHAT, data)["status"] == 400
 

@@ -71,7 +71,9 @@ def test_soak(tiny_artifact, seconds):
         metrics = server.metrics()
         server.process.terminate()
         assert "Traceback" not in server.process.communicate(timeout=PATIENCE)[1]
-    counts = {name: int(count) for name, count in metrics.items() if re.match(r"(requests|preemptions|gen\w+)_total", name)}
+    counts = {
+        name: int(count) for name, count in metrics.items() if re.match(r"(requests|preemptions|gen\w+)_total", name)
+    }
     print(counts, "MB:", [round(size / 1e6, 1) for size in memory])
     assert {name.split()[-1] for name in counts if name.startswith("requests")} == {"200", "499"}
     assert memory[-1] - memory[(parts - 1) // 4] < MAX_GROWTH
