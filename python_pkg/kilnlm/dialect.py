@@ -67,7 +67,7 @@ def _instrument(tree: nodes.Template, mark: Callable[[str], str]) -> nodes.Templ
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**"})
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _spend(CALL_STEPS)
         return _bounded(super().call(context, function, *map(_bounded, args), **kwargs))
 
