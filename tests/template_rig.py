@@ -10,7 +10,9 @@ from kilnlm.template import ChatTemplate
 from kilnlm.tokenizer import Tokenizer as Ours
 from text_cases import MODELS, ROOT, toy_tokenizer
 
-SPECIAL = ["<|user|>", "<|assistant|>", "<|system|>", "<|tool|>", "<|end|>", "<|eot_id|>", "<|start_header_id|>"]
+# Added, but not marked as special.
+UNMARKED = ["<|assistant|>", "<|system|>"]
+SPECIAL = ["<|user|>", "<|tool|>", "<|end|>", "<|eot_id|>", "<|start_header_id|>"]
 SPECIAL += ["<|end_header_id|>", "<start_of_turn>", "<end_of_turn>", "<s>", "</s>", "[INST]", "[/INST]", "[TOOL_CALLS]"]
 TAGS = ["</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 
@@ -18,7 +20,7 @@ TAGS = ["</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_re
 def _with_every_format():
     tokenizer = Tokenizer.from_str(toy_tokenizer("byte_level"))
     tokenizer.add_special_tokens(SPECIAL)
-    tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in [*TAGS, "<b>", "\n\n"]])
+    tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in [*UNMARKED, *TAGS, "<b>", "\n\n"]])
     return tokenizer.to_str()
 
 

@@ -13,7 +13,7 @@ from kilnlm import KilnError
 from kilnlm.generation import Generator
 from kilnlm.template_files import templates_folder
 from kilnlm_compile.tokenizer import export_tokenizer
-from template_rig import SPECIAL, TAGS, TOKENIZERS, in_both, in_node, in_python, job, template_of
+from template_rig import SPECIAL, TAGS, TOKENIZERS, UNMARKED, in_both, in_node, in_python, job, template_of
 from text_cases import CONFORMANCE, MODELS, PUBLISHED, chat, generator_of, published, random_texts
 
 CASES = json.loads((CONFORMANCE / "templates.json").read_text("utf-8"))
@@ -133,7 +133,7 @@ def test_what_published_templates_tell_of_themselves():
 
 @needs_published
 def test_no_string_of_a_request_adds_a_control_token():
-    names = [*SPECIAL, "<|im_end|>", "<|im_start|>"]
+    names = [*SPECIAL, *UNMARKED, "<|im_end|>", "<|im_start|>"]
     fragments = [*names, "<|im_", "end|>", "<|im_/thinkend|>", "<", "|>", "s>", "</", "[INST", "]", " ", "\n", "1"]
     rng = random.Random(0)
 

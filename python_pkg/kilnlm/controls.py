@@ -19,16 +19,19 @@ from kilnlm.tokenizer import Tokenizer, encode_text
 _TAG = str(int.from_bytes(os.urandom(16)))
 _TOKEN, _TEXT = _TAG + "1", _TAG + "0"
 _MARKS = re.compile(_TAG + "[01]")
+# Some tokenizers do not mark these as special, even where they open a turn.
+_BARRED = re.compile(r"<[|\uff5c].+>")
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
 
 
 class Controls:
     def __init__(self, tokenizer: Tokenizer, templates: str) -> None:
         self._tokenizer = tokenizer
+        controls = tokenizer.controls.union(filter(_BARRED.fullmatch, tokenizer.added_ids))
         # Tokens such as `<think>` are not special, because the model writes them, but they steer it all the same.
-        plain = tokenizer.added_ids.keys() - tokenizer.controls
+        plain = tokenizer.added_ids.keys() - controls
         self._tags = {name for name in plain if _BRACKETED.fullmatch(name) and name in templates}
-        self._names = self._tags | tokenizer.controls
+        self._names = self._tags | controls
         self._pattern = re.compile(_any_of(self._names))
 
     def trust(self, text: str) -> str:

@@ -20,7 +20,9 @@ export class Controls {
   #aliased?: Library;
 
   constructor(tokenizer: Tokenizer, templates: string) {
-    const { added, controls } = tokenizer;
+    const { added } = tokenizer;
+    // Some tokenizers do not mark names such as `<|user|>` as special, even where they open a turn.
+    const controls = new Set(added.filter((name) => tokenizer.controls.has(name) || /^<[|\uff5c].+>$/.test(name)));
     this.#tokenizer = tokenizer;
     // Tokens such as `<think>` are not special, because the model writes them, but they steer it all the same.
     this.#tags = added.filter(
