@@ -145,9 +145,12 @@ def test_default_sampling(checkpoint_copy, compile_weights, generation, expected
 
 
 def test_a_suggested_sampler_that_is_lacking_is_named(checkpoint_copy, compile_weights, capsys):
-    edit_json(checkpoint_copy / "generation_config.json", repetition_penalty=1.1)
-    compile_weights(checkpoint_copy)
-    assert "repetition_penalty 1.1" in capsys.readouterr().err
+    edit_json(checkpoint_copy / "generation_config.json", num_beams=4, repetition_penalty=1.05, min_p=0)
+    sampling = compile_weights(checkpoint_copy).manifest["sampling"]
+    warnings = capsys.readouterr().err
+    assert "num_beams 4" in warnings
+    assert "repetition_penalty" not in warnings
+    assert (sampling["repetition_penalty"], "min_p" in sampling) == (1.05, False)
 
 
 def test_stop_tokens_are_the_union_of_three_files(checkpoint_copy, compile_weights):

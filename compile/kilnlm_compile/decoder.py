@@ -11,9 +11,10 @@ from kilnlm_compile.kernels.epilogues import Residual, RotateAndCache, Store, Sw
 from kilnlm_compile.kernels.inputs import Rotations
 from kilnlm_compile.kernels.norms import NormalizeAndAdd, NormalizeHeads
 from kilnlm_compile.kernels.pages import CopyPage
-from kilnlm_compile.kernels.sampler import Sample
+from kilnlm_compile.kernels.sampler.row import Vocabulary
 from kilnlm_compile.kernels.state import PAGE, Heads, state_layout, window_pages
 from kilnlm_compile.operators import Bounds, Operators
+from kilnlm_compile.sampling import sample_from, sampled
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.weights import Matrix, Vector, Weights
 
@@ -36,7 +37,7 @@ def layers(ops: Operators, spec: Spec, weights: Weights) -> None:
             ops.linear(x, matrix, Store(spec.hidden_size), out=(result := ops.rows_of(spec.hidden_size)))
             ops.launch(NormalizeAndAdd(spec.hidden_size, spec.norm_eps), x=result, gain=ops.vector(norm), out=hidden)
 
-    ops.embed(weights.embedding, spec.embedding_scale, sampled=_sampled(ops), out=hidden)
+    ops.embed(weights.embedding, spec.embedding_scale, sampled=sampled(ops), out=hidden)
     plain = Rotations(spec.head_dim, spec.rotated_dims)
     full = rotations_of(weights.rope, replace(plain, gain=spec.rope_gain, switches="rope_switch" in ops.layout))
     sliding = rotations_of(weights.sliding_rope, plain) if weights.sliding_rope else full
@@ -70,8 +71,7 @@ def head(ops: Operators, spec: Spec, weights: Weights) -> None:
 
 
 def sample(ops: Operators, spec: Spec, weights: Weights) -> None:
-    template = Sample(spec.tokenizer_size or spec.vocab_size, padded(spec.vocab_size))
-    ops.launch(template, logits=_logits(ops, spec), sampled=_sampled(ops))
+    sample_from(ops, _logits(ops, spec), Vocabulary(spec.tokenizer_size or spec.vocab_size, padded(spec.vocab_size)))
 
 
 def copy(ops: Operators, spec: Spec, weights: Weights) -> None:
@@ -96,7 +96,8 @@ def lower_decoder(
     sequences: int = 1,
 ) -> tuple[plan.Plan, Resources]:
     """A plan with every stage built for each of its bounds. The target fills in the kernels."""
-    resources, layout = Resources(), state_layout(programs["layers"][-1].rows, sequences * -(-context // PAGE) * PAGE)
+    resources, cached = Resources(), sequences * -(-context // PAGE) * PAGE
+    layout = state_layout(programs["layers"][-1].rows, cached, spec.vocab_size)
     if spec.window and spec.window >= context:
         spec = replace(spec, window=None)
     if spec.window and spec.sliding_layers:
@@ -154,7 +155,3 @@ def _hidden(ops: Operators, spec: Spec) -> Tensor:
 
 def _logits(ops: Operators, spec: Spec) -> Tensor:
     return ops.graph.persistent(plan.LOGITS, ops.layout["max_outputs"] * padded(spec.vocab_size))
-
-
-def _sampled(ops: Operators) -> Tensor:
-    return ops.graph.persistent(plan.SAMPLED, ops.layout["max_outputs"])

@@ -1,13 +1,18 @@
 """How a checkpoint wants to be sampled, and where its replies end."""
 
+from typing import cast
+
 from kilnlm.artifact import SamplingDefaults
+from kilnlm.options import RULES
+from kilnlm.sampling import Sampling
 from kilnlm_compile import progress
 from kilnlm_compile.config import Config
 from kilnlm_compile.tokenizer import TokenizerExport
 
+# The model's suggestions that the manifest passes on, if they are not off.
+OPTIONAL = ("min_p", "typical_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 # Sampling settings that kilnlm lacks, each with the value that turns it off.
-UNSUPPORTED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_p": 0, "typical_p": 1, "num_beams": 1}
-UNSUPPORTED |= {"presence_penalty": 0, "frequency_penalty": 0}
+UNSUPPORTED = {"no_repeat_ngram_size": 0, "num_beams": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
 # By the start of `model_type`. Only `generation_config.json` lists them all, and many copies of a model lack that file.
 FAMILY_STOPS = {
     "llama": ["<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"],
@@ -23,12 +28,18 @@ def sampling_defaults(generation: Config) -> SamplingDefaults:
     for key, off in UNSUPPORTED.items():
         if generation.values.get(key) not in (None, off):
             progress.say(f"Warning: {generation.path} suggests {key} {generation.values[key]}, which kilnlm lacks.")
-    return SamplingDefaults(
+    defaults = SamplingDefaults(
         temperature=generation.number("temperature", 0.7) if generation.get("do_sample", bool, True) else 0.0,
         # Configs written for vLLM turn it off with -1.
         top_k=max(generation.get("top_k", int, 0), 0),
         top_p=generation.number("top_p", 1, high=1),
     )
+    optional = {key: generation.get(key, float, getattr(Sampling, key)) for key in OPTIONAL}
+    for key, value in optional.items():
+        expected, accepts = RULES[key]
+        if not accepts(value):
+            raise generation.error(key, f"is {value}, not {expected}")
+    return cast(SamplingDefaults, defaults | {key: on for key, on in optional.items() if on != getattr(Sampling, key)})
 
 
 def stop_token_ids(configs: list[Config], tokenizer: TokenizerExport, vocab_size: int) -> list[int]:

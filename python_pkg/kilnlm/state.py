@@ -28,12 +28,6 @@ class HostState:
     def used(self) -> NDArray[np.int32]:
         return self.words[: self._end]
 
-    def set_sampling(self, output: int, temperature: float, top_k: int, top_p: float, seed: int) -> None:
-        record = self.outputs[output]
-        record.view(np.float32)[[plan.OUTPUT_TEMPERATURE, plan.OUTPUT_TOP_P]] = temperature, top_p
-        record[plan.OUTPUT_TOP_K] = top_k
-        record.view(np.uint32)[[plan.OUTPUT_SEED_HIGH, plan.OUTPUT_SEED_LOW]] = divmod(seed % 2**64, 2**32)
-
 
 def pages_in_order(layout: plan.StateLayout) -> NDArray[np.int32]:
     """The page table of a sequence that has the whole cache to itself. Sliding layers go round theirs as a ring."""

@@ -4,7 +4,7 @@ import type { Call, Device } from "./device.ts";
 import { KilnError } from "./errors.ts";
 import { LOGITS, type Plan, ROW_COUNT, SAMPLED, type Stage } from "./plan.ts";
 import { droppable, Lock } from "./promises.ts";
-import type { Draw, Request, Sampling } from "./sampling.ts";
+import { type Draw, type Request, Sampler } from "./sampling.ts";
 import { emptyState, placeOutputs, placeTokens } from "./state.ts";
 import type { TokenSource } from "./text/generation.ts";
 
@@ -12,6 +12,7 @@ const LAST_SAMPLED = -1;
 
 /** One sequence over one device. Streams may interleave: each restores its own tokens before it steps. */
 export class Engine implements TokenSource {
+  /** The part of the state that every step writes. The sampler's lists follow it in the same buffer. */
   readonly #state: Int32Array<ArrayBuffer>;
   readonly #lock = new Lock();
   #cached: number[] = [];
@@ -20,23 +21,24 @@ export class Engine implements TokenSource {
   /** How its keys are rotated. */
   #long = false;
   /** The step that was queued ahead, and the stream that it is for. */
-  #ahead: { owner: number[]; token: Promise<number> } | null = null;
+  #ahead: { owner: Sampler; result: Promise<ArrayBuffer> } | null = null;
 
   constructor(
     private readonly plan: Plan,
     private readonly device: Device,
     private readonly vocabSize: number,
   ) {
-    this.#state = emptyState(plan.state);
+    this.#state = emptyState(plan.state, plan.state.words);
   }
 
-  async *generate({ prompt, sampling, maxTokens, stopIds }: Request): AsyncGenerator<Draw> {
-    const tokens = [...prompt];
-    for (let remaining = maxTokens - 1; remaining >= 0; remaining--) {
-      const token = await this.#lock.run(() => this.#nextToken(tokens, sampling, remaining > 0));
-      tokens.push(token);
-      yield { token };
-      if (stopIds?.includes(token)) return;
+  async *generate(request: Request): AsyncGenerator<Draw> {
+    const sampler = new Sampler(request, this.plan.state, this.vocabSize);
+    for (let remaining = request.maxTokens - 1; remaining >= 0; remaining--) {
+      const draw = sampler.accept(await this.#lock.run(() => this.#step(sampler, remaining > 0)));
+      const last = remaining === 0 || request.stopIds?.includes(draw.token);
+      if (!last) request.constraint?.accept(draw.token);
+      yield draw;
+      if (last) return;
     }
   }
 
@@ -66,18 +68,24 @@ export class Engine implements TokenSource {
     return this.#lock.run(() => this.#forget(0));
   }
 
-  async #nextToken(tokens: number[], sampling: Sampling, more: boolean): Promise<number> {
-    let pending: Promise<number>;
-    if (this.#ahead?.owner === tokens) {
-      pending = this.#ahead.token;
+  async #step(sampler: Sampler, more: boolean): Promise<ArrayBuffer> {
+    const { tokens, request } = sampler;
+    let pending: Promise<ArrayBuffer>;
+    if (this.#ahead?.owner === sampler) {
+      pending = this.#ahead.result;
     } else {
       await this.#prepare(tokens);
-      this.#setSampling(sampling);
-      pending = this.#sample(tokens.slice(this.#cached.length), this.#cached.length);
+      const calls = this.#toLogits(tokens.slice(this.#cached.length), this.#cached.length);
+      // The layers run while the mask is worked out.
+      if (request.constraint) this.device.submit(this.#state, calls.splice(0));
+      pending = this.#sample(sampler, tokens.length - 1, calls, await request.constraint?.mask());
     }
     this.#cached.push(...tokens.slice(this.#cached.length));
-    const ahead = more && this.#long === this.#isLong(tokens.length + 1);
-    this.#ahead = ahead ? { owner: tokens, token: this.#sample([LAST_SAMPLED], tokens.length) } : null;
+    this.#ahead = null;
+    if (more && !request.constraint && this.#long === this.#isLong(tokens.length + 1)) {
+      const calls = this.#toLogits([LAST_SAMPLED], tokens.length);
+      this.#ahead = { owner: sampler, result: this.#sample(sampler, tokens.length, calls) };
+    }
     return pending;
   }
 
@@ -98,23 +106,20 @@ export class Engine implements TokenSource {
     }
   }
 
-  #setSampling(sampling: Sampling): void {
-    const settings = new DataView(this.#state.buffer, 4 * (this.plan.state.outputs_at + 1));
-    settings.setFloat32(0, sampling.temperature, true);
-    settings.setInt32(4, Math.min(sampling.top_k, this.vocabSize), true);
-    settings.setFloat32(8, sampling.top_p, true);
-    settings.setBigUint64(12, BigInt(sampling.seed), true);
-  }
-
   #extend(batch: number[]): void {
     this.device.submit(this.#state, [this.#layers(batch, this.#cached.length)]);
     this.#cached.push(...batch);
   }
 
-  #sample(batch: number[], position: number): Promise<number> {
-    this.#state[this.plan.state.outputs_at] = batch.length - 1;
-    this.device.submit(this.#state, [this.#layers(batch, position), this.#call("head", 1), this.#call("sample", 1)]);
-    return droppable(this.device.read(SAMPLED, 4).then((data) => new DataView(data).getInt32(0, true)));
+  #toLogits(batch: number[], position: number): Call[] {
+    placeOutputs(this.#state, this.plan.state, batch.length - 1, 1);
+    return [this.#layers(batch, position), this.#call("head", 1)];
+  }
+
+  #sample(sampler: Sampler, position: number, before: Call[], mask?: Int32Array): Promise<ArrayBuffer> {
+    const state = sampler.write(new Int32Array(this.#state.buffer), position, mask);
+    this.device.submit(state, [...before, this.#call("sample", 1)]);
+    return droppable(this.device.read(SAMPLED, 4 * sampler.resultWords));
   }
 
   async #head(first: number, rows: number): Promise<Float32Array[]> {
@@ -153,7 +158,7 @@ export class Engine implements TokenSource {
 
   async #forget(keep: number): Promise<void> {
     // The step that is dropped must finish first, or a third read could be in flight.
-    await this.#ahead?.token;
+    await this.#ahead?.result;
     this.#ahead = null;
     this.#cached.length = keep;
     if (!keep) this.#reach = 0;

@@ -10,7 +10,9 @@ export const ROW_COUNT: Record<Stage, number> = { layers: 0, head: 1, sample: 1 
 export const TOKEN_WORDS = 4;
 /** An entry of a page table has the page of the sliding layers in its high half. */
 export const PAGE_BITS = 16;
-export const OUTPUT_WORDS = 6;
+export const OUTPUT_WORDS = 22;
+export const MAX_BIASES = 1024;
+export const MAX_TOP_LOGPROBS = 20;
 /** A result passes its check if it is within this many steps of the stored value. */
 export const CHECK_STEPS = 16;
 
@@ -78,6 +80,7 @@ export interface StateLayout {
   tokens_at: number;
   outputs_at: number;
   lists_at: number;
+  words: number;
   window?: number;
   window_pages?: number;
   rope_switch?: number;

@@ -2,9 +2,9 @@
 
 import { OUTPUT_WORDS, PAGE_BITS, type StateLayout, TOKEN_WORDS } from "./plan.ts";
 
-/** One sequence that has every page in order. Sliding layers go round theirs as a ring. */
-export function emptyState({ lists_at, pages, window_pages = pages }: StateLayout): Int32Array<ArrayBuffer> {
-  const state = new Int32Array(lists_at + pages);
+/** One sequence that has every page in order. Sliding layers go round theirs as a ring. `room` is for later lists. */
+export function emptyState({ lists_at, pages, window_pages = pages }: StateLayout, room = 0): Int32Array<ArrayBuffer> {
+  const state = new Int32Array(Math.max(lists_at + pages, room)).subarray(0, lists_at + pages);
   for (let page = 0; page < pages; page++) state[lists_at + page] = page | ((page % window_pages) << PAGE_BITS);
   return state;
 }

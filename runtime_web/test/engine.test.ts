@@ -4,9 +4,18 @@ import { setImmediate as turn } from "node:timers/promises";
 import type { Call, Device } from "../src/device.ts";
 import { Engine } from "../src/engine.ts";
 import type { Plan, Program } from "../src/plan.ts";
+import { PLAIN as GREEDY } from "../src/sampling.ts";
 
-const GREEDY = { temperature: 0, top_k: 0, top_p: 1, seed: 0 };
-const state = { max_tokens: 4, max_outputs: 1, page_size: 16, pages: 4, tokens_at: 3, outputs_at: 19, lists_at: 25 };
+const state = {
+  max_tokens: 4,
+  max_outputs: 1,
+  page_size: 16,
+  pages: 4,
+  tokens_at: 3,
+  outputs_at: 19,
+  lists_at: 41,
+  words: 300,
+};
 const stage = (kernel: string): Program[] => [
   { max_rows: 4, max_context: 64, launches: [{ kernel, buffers: [], groups: 1, rows_per_group: 1 }] },
 ];
@@ -37,7 +46,7 @@ class HashDevice implements Device {
       const [id, position] = token(row);
       this.#cache[position] = id === -1 ? this.#sampled : id;
     }
-    const [row, , , , seed] = words.subarray(state.outputs_at);
+    const [row, seed] = words.subarray(state.outputs_at);
     if (sample) this.#sampled = successor(this.#cache.slice(0, token(row)[1] + 1), seed);
     this.batches.push(layers.rows);
   }

@@ -25,7 +25,16 @@ function makePlan(names = ["first"]): Plan {
     buffers: {},
     kernels: {},
     stages: { layers: [{ max_rows: 1, max_context: 1, launches }], head: [], sample: [] },
-    state: { max_tokens: 1, max_outputs: 1, page_size: 1, pages: 1, outputs_at: 2, tokens_at: 8, lists_at: 12 },
+    state: {
+      max_tokens: 1,
+      max_outputs: 1,
+      page_size: 1,
+      pages: 1,
+      outputs_at: 2,
+      tokens_at: 8,
+      lists_at: 12,
+      words: 13,
+    },
     logits_stride: 0,
     choices: Object.fromEntries(names.map((name) => [name, choice])),
   };

@@ -11,15 +11,17 @@ CONTEXT = 2048
 EPS = 1e-5
 # Sequences have interleaved, shuffled pages.
 SEQUENCES = 2
+SAMPLER_WORDS = 8192
 
 
 class Rig:
     def __init__(self, operators, resources, bounds, key_run, tolerance):
         self.layout = state_layout(128, CONTEXT * SEQUENCES)
+        self.layout["words"] += SAMPLER_WORDS
         self.ops = operators(Graph(resources), bounds, self.layout, "layers", EPS)
         self.rng = np.random.default_rng(0)
         self.key_run, self.quantized_tolerance = key_run, tolerance
-        host = HostState(self.layout)
+        self.host = host = HostState(self.layout)
         self.state, self.tokens, self.outputs = host.words, host.tokens, host.outputs
         self.contents, self.expected = {}, {}
 

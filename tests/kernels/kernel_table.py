@@ -4,12 +4,12 @@ from functools import partial
 
 import numpy as np
 from kernel_rig import EPS
+from sampler_cases import SAMPLING
 
 from kilnlm import plan
-from kilnlm_compile.formats import F16, Q3, Q4, Q5, Q6, Q8, padded
+from kilnlm_compile.formats import F16, Q3, Q4, Q5, Q6, Q8
 from kilnlm_compile.kernels.epilogues import Residual, RotateAndCache, Store, SwiGlu
 from kilnlm_compile.kernels.inputs import Rotations
-from kilnlm_compile.kernels.sampler import Sample
 from kilnlm_compile.kernels.state import PAGE, Heads
 from kilnlm_compile.quantize import quantize
 from kilnlm_compile.weights import Matrix, Piece
@@ -157,54 +157,6 @@ def rotations(rig, tokens, *, dim):
     return tokens
 
 
-def mix(bits):
-    for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        bits = (bits ^ bits >> shift) * multiplier % 2**32
-    return bits ^ bits >> 16
-
-
-def sampling(rig, tokens, *, size):
-    """Sorts, as the kernel does not, and draws with the same hashed noise."""
-    settings = [
-        (0, 0, 1),
-        (0, 5, 0.5),
-        (1, 0, 1),
-        (50, 1, 1),
-        (9, 7, 1),
-        (9, size, 1),
-        (9, 0, 0.6),
-        (9, 40, 0.8),
-        (9, 0, 0),
-    ]
-    rig.ops.stage = "sample"
-    rig.place([(17, tokens)])
-    count = rig.state[plan.OUTPUT_COUNT] = len(rig.outputs)
-    logits = rig.normal(count, padded(size)) * 3
-    logits[:, size:] = 1e4
-    logits[0, [size // 2, size - 1]] = 99
-    logits[1] -= 1000
-    expected = np.zeros(count, np.int32)
-    for row, record in enumerate(rig.outputs):
-        temperature, top_k, top_p = settings[row % len(settings)]
-        low, high = rig.rng.integers(2**32, size=2).tolist()
-        record[[plan.OUTPUT_TOKEN, plan.OUTPUT_TOP_K]] = row % tokens, top_k
-        record.view(np.float32)[[plan.OUTPUT_TEMPERATURE, plan.OUTPUT_TOP_P]] = temperature, top_p
-        record.view(np.uint32)[[plan.OUTPUT_SEED_LOW, plan.OUTPUT_SEED_HIGH]] = low, high
-        values = logits[row, :size].astype(np.float64)
-        kept = np.argsort(-values, kind="stable")[: top_k or size]
-        mass = np.exp(values[kept] - values.max()).cumsum()
-        kept = kept[: np.searchsorted(mass, top_p * mass[-1]) + 1]
-        stream = mix((mix(mix(low ^ 0x9E3779B9) ^ high) + 17 + row % tokens) % 2**32)
-        bits = mix(mix(kept.astype(np.uint64) ^ stream) ^ mix(mix(stream ^ low)))
-        noise = -np.log(-np.log1p(-((bits >> 1) + 0.5) / 2**31))
-        expected[row] = kept[np.argmax(values[kept] / temperature + noise)] if temperature else kept[0]
-    rig.ops.launch(
-        Sample(size, padded(size)), logits=rig.buffer("logits", logits), sampled=rig.buffer("sampled", expected * 0 - 1)
-    )
-    rig.expect("sampled", expected, 0)
-    return count
-
-
 def qkv(heads, biased=False):
     return {"rows": (heads.queries + 2 * heads.kv) * heads.dim, "then": RotateAndCache(heads, biased), "norm": True}
 
@@ -237,6 +189,5 @@ OTHERS = {
     "embed q8": partial(embedding, format=Q8, rows=17, columns=64, rotated=True),
     "embed f16": partial(embedding, format=F16, rows=17, columns=32),
     "rotations": partial(rotations, dim=80),
-    "sample 1031": partial(sampling, size=1031),
-    "sample 48": partial(sampling, size=48),
+    **SAMPLING,
 }

@@ -13,6 +13,7 @@ from kilnlm.corpus import cut_chunks
 from kilnlm.devices.base import Call
 from kilnlm.devices.cpu import CpuDevice, choose_library
 from kilnlm.errors import KilnError
+from kilnlm.sampling import Request, Sampler, Sampling
 from kilnlm.state import HostState, pages_in_order
 from kilnlm.template import ChatTemplate
 from kilnlm.tokenizer import Tokenizer
@@ -60,7 +61,8 @@ def written_texts(spec: Spec, weights: Weights, tokenizer: TokenizerExport, draf
     )
     state.outputs[:count, plan.OUTPUT_TOKEN] = range(count)
     for index in range(count):
-        state.set_sampling(index, TEMPERATURE, top_k=0, top_p=1, seed=index)
+        request = Request(texts[index], Sampling(seed=index, temperature=TEMPERATURE), length)
+        Sampler(request, spec.vocab_size).write(state, index)
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, Path(library).name)
@@ -72,7 +74,7 @@ def written_texts(spec: Spec, weights: Weights, tokenizer: TokenizerExport, draf
             for position in range(length - 1):
                 state.tokens[:, plan.TOKEN_ID] = [text[position] for text in texts]
                 state.tokens[:, plan.TOKEN_POSITION] = position
-                device.submit(state.words, [Call(stage, 0, count) for stage in ("layers", "head", "sample")])
+                device.submit(state.used(), [Call(stage, 0, count) for stage in ("layers", "head", "sample")])
                 sampled = np.frombuffer(device.read(plan.SAMPLED, 4 * count)(), np.int32).tolist()
                 for text, token in zip(texts, sampled, strict=True):
                     if len(text) == position + 1:

@@ -46,6 +46,13 @@ class Array:
     def __setitem__(self, index: Expr, value: Expr) -> None:
         self._store(index, value)
 
+    def load(self, offset: Expr, lanes: int) -> Expr:
+        """A vector from an array of scalars."""
+        return self[tirx.Ramp(offset, 1, lanes)]
+
+    def store(self, offset: Expr, value: Expr) -> None:
+        self[tirx.Ramp(offset, 1, lanes_of(value))] = self._builder.let(value)
+
     def _store(self, index: Expr, value: Expr) -> None:
         self.written = True
         self._builder.emit(tirx.BufferStore(self.buffer, splat(value, 1), [index]))
@@ -79,6 +86,9 @@ class Builder(ABC):
     """Which block of `rows_per_group` rows this is."""
     first_row: Expr
     """Where the bound part of a split matrix starts in the whole."""
+    threads = 1
+    """Those of one group."""
+    thread: Expr = 0
 
     def __init__(self) -> None:
         self._scopes: list[list[Any]] = [[]]
@@ -145,8 +155,15 @@ class Builder(ABC):
             value = combine(pick(value, range(lanes // 2)), pick(value, range(lanes // 2, lanes)))
         return self.let(value)
 
+    def synchronize(self) -> None:  # noqa: B027
+        """Let the group's threads see what each has written to bound buffers."""
+
+    def uniform(self, value: Expr) -> Expr:
+        """An int32 that all of the group's threads agree on, in a form that may end a loop around `reduce`."""
+        return value
+
     @abstractmethod
-    def spread(self, items: int) -> AbstractContextManager[Expr]:
+    def spread(self, items: Expr) -> AbstractContextManager[Expr]:
         """A loop whose items the group's threads share. Its body cannot use `reduce`."""
 
     @abstractmethod

@@ -6,7 +6,6 @@ from operator import add, mul
 
 from tvm import tirx
 
-from kilnlm import plan
 from kilnlm_compile.formats import CHUNKS, GROUP, TILE, Format
 from kilnlm_compile.kernels.builder import Builder
 from kilnlm_compile.kernels.linear import hadamard, read_chunk, words_of_chunk
@@ -45,8 +44,7 @@ class Embed:
 
     def emit(self, k: Builder) -> None:
         weights, out = k.buffer("weights", "uint32"), k.buffer("out", "float32x4")
-        given = k.let(State(k).token(k.block, plan.TOKEN_ID))
-        row = k.let(select(given < 0, k.buffer(plan.SAMPLED, "int32")[greatest(-1 - given, 0)], given) - k.first_row)
+        row = k.let(State(k).token_id(k.block) - k.first_row)
         format, groups = self.format, self.columns // GROUP
         with k.when(tirx.all(row >= 0, row < self.rows)), k.spread(groups) as group:
             tile, within = split_index(row, TILE)

@@ -4,15 +4,17 @@ from dataclasses import dataclass
 
 from kilnlm import plan
 from kilnlm_compile.kernels.builder import Builder
-from kilnlm_compile.kernels.vectors import LOG2_E, Expr, bitcast
+from kilnlm_compile.kernels.vectors import LOG2_E, Expr, greatest, select
 
 PAGE = 32
-MAX_OUTPUTS = 32
+MAX_OUTPUTS = plan.MAX_OUTPUTS
 OUTPUTS_AT = plan.HEADER_WORDS
 TOKENS_AT = OUTPUTS_AT + MAX_OUTPUTS * plan.OUTPUT_WORDS
 
 
-def state_layout(max_tokens: int, context: int) -> plan.StateLayout:
+def state_layout(max_tokens: int, context: int, vocab_size: int = 0) -> plan.StateLayout:
+    """The lists have room for every output's page table, token mask and entries."""
+    sampler_words = -(-vocab_size // 32) + min(context + plan.MAX_BIASES, vocab_size) * plan.ENTRY_WORDS
     pages, lists_at = -(-context // PAGE), TOKENS_AT + max_tokens * plan.TOKEN_WORDS
     return {
         "max_tokens": max_tokens,
@@ -22,7 +24,7 @@ def state_layout(max_tokens: int, context: int) -> plan.StateLayout:
         "tokens_at": TOKENS_AT,
         "outputs_at": OUTPUTS_AT,
         "lists_at": lists_at,
-        "words": lists_at + MAX_OUTPUTS * pages,
+        "words": lists_at + MAX_OUTPUTS * (pages + sampler_words),
     }
 
 
@@ -31,9 +33,17 @@ def window_pages(window: int, max_tokens: int) -> int:
     return -(-(window + max_tokens) // PAGE) + 1
 
 
+def details_at(output: Expr) -> Expr:
+    """In the `sampled` buffer."""
+    return MAX_OUTPUTS + output * plan.DETAIL_WORDS
+
+
 class State:
     def __init__(self, k: Builder) -> None:
-        self._words = k.buffer(plan.STATE, "int32")
+        self._k, self._words = k, k.buffer(plan.STATE, "int32")
+
+    def word(self, at: Expr) -> Expr:
+        return self._words[at]
 
     def rows(self, stage: plan.Stage) -> Expr:
         return self._words[plan.ROW_COUNT[stage]]
@@ -44,6 +54,11 @@ class State:
 
     def token(self, token: Expr, field: int) -> Expr:
         return self._words[TOKENS_AT + field + token * plan.TOKEN_WORDS]
+
+    def token_id(self, token: Expr) -> Expr:
+        """A negative id names one of the last step's draws."""
+        given = self._k.let(self.token(token, plan.TOKEN_ID))
+        return self._k.let(select(given < 0, self._k.buffer(plan.SAMPLED, "int32")[greatest(-1 - given, 0)], given))
 
     def position(self, token: Expr) -> Expr:
         return self.token(token, plan.TOKEN_POSITION)
@@ -62,9 +77,8 @@ class State:
     def is_long(self, token: Expr) -> Expr:
         return self.token(token, plan.TOKEN_LONG_ROPE) != 0
 
-    def output(self, output: Expr, field: int, dtype: str = "int32") -> Expr:
-        word = self._words[OUTPUTS_AT + field + output * plan.OUTPUT_WORDS]
-        return word if dtype == "int32" else bitcast(dtype, word)
+    def output(self, output: Expr, field: int) -> Expr:
+        return self._words[OUTPUTS_AT + field + output * plan.OUTPUT_WORDS]
 
 
 @dataclass(frozen=True)

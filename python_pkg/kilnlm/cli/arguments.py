@@ -12,15 +12,33 @@ Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 GENERATION_OPTIONS = {
     "max_tokens": (int, "the longest reply (default: until the model stops or the context is full)"),
-    "temperature": (float, "0 always takes the likeliest token (default: the model's)"),
-    "top_k": (int, "draw from this many of the likeliest tokens; 0 for all (default: the model's)"),
-    "top_p": (float, "draw from the likeliest tokens that add up to this probability (default: the model's)"),
     "seed": (int, "makes the draws repeatable (default: random)"),
+    "temperature": (float, "0 always takes the likeliest token"),
+    "top_k": (int, "draw from this many of the likeliest tokens; 0 for all"),
+    "top_p": (float, "draw from the likeliest tokens that add up to this probability; 1 for all"),
+    "min_p": (float, "drop tokens that are less likely than this share of the top one; 0 for none"),
+    "typical_p": (float, "draw from the most typical tokens that add up to this probability; 1 for all"),
+    "tfs_z": (float, "tail-free sampling; 1 is off"),
+    "repetition_penalty": (float, "shrink the logits of tokens in the prompt or the reply by this factor; 1 is off"),
+    "frequency_penalty": (float, "take this off a token's logit for each time that it is in the reply"),
+    "presence_penalty": (float, "take this off the logit of each token that is in the reply"),
+    "repeat_last_n": (int, "the penalties see this many of the latest tokens (default: -1, all)"),
+    "mirostat": (int, "1 or 2 steers the text's surprise with that version of mirostat"),
+    "mirostat_tau": (float, "the surprise that mirostat aims at, in bits (default: 5)"),
+    "mirostat_eta": (float, "how quickly mirostat adjusts (default: 0.1)"),
 }
 
 
 def comma_list(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
+
+
+def bias_pair(text: str) -> tuple[int, float]:
+    try:
+        token, bias = text.split("=")
+        return int(token), float(bias)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a token id and a number, as in 15043=-100, not {text!r}") from None
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,25 +48,33 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda, vulkan, metal or webgpu (default: auto)")
     parser.add_argument("--threads", type=int, metavar="N", help="threads for the cpu device (default: all cores)")
     parser.add_argument("--portable", action="store_true", help="on a GPU, use the portable kernels and try no others")
+    parser.add_argument(
+        "--chat-template", metavar="NAME|FILE", help="a name such as chatml, or a Jinja file (default: the model's own)"
+    )
 
 
 def load_model(arguments: argparse.Namespace) -> "Model":
     from kilnlm import load
 
     folder = artifact_for(arguments.model, device=arguments.device)
-    return load(folder, arguments.device, arguments.threads, arguments.portable)
+    return load(folder, arguments.device, arguments.threads, arguments.portable, chat_template=arguments.chat_template)
 
 
 def add_generation_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("generation")
+    group = parser.add_argument_group("generation", "Sampling defaults to what the model suggests.")
     for name, (kind, description) in GENERATION_OPTIONS.items():
         flag = "--" + name.replace("_", "-")
         group.add_argument(flag, type=kind, metavar="N" if kind is int else "X", help=description)
+    group.add_argument("--logit-bias", type=bias_pair, action="append", metavar="ID=X", help="add X to a token's logit")
+    group.add_argument(
+        "--stop", action="append", metavar="TEXT", help="end the reply before this text; may be repeated"
+    )
     group.add_argument("--ignore-eos", action="store_true", help="carry on past the model's stop tokens")
 
 
 def generation_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    values = {name: getattr(arguments, name) for name in (*GENERATION_OPTIONS, "ignore_eos")}
+    values = {name: getattr(arguments, name) for name in (*GENERATION_OPTIONS, "stop", "ignore_eos")}
+    values["logit_bias"] = arguments.logit_bias and dict(arguments.logit_bias)
     return {name: value for name, value in values.items() if value is not None}
 
 

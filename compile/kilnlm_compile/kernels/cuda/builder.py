@@ -88,6 +88,12 @@ class CudaBuilder(GpuBuilder):
         """The low or the high halves of two words, as one word."""
         return self.call("uint32", "__byte_perm", a, b, 0x7632 if half else 0x5410)
 
+    def synchronize(self) -> None:
+        self.barrier()
+
+    def uniform(self, value: Expr) -> Expr:
+        return value
+
     def reduce(self, *parts: tuple[Combine, Expr]) -> Sequence[Expr]:
         warps = self.threads // WARP
         leaders = self.shared("float32", warps * len(parts))

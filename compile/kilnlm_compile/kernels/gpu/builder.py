@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import reduce
 from typing import Any
 
 from tvm import ir, tirx
 
 from kilnlm_compile.kernels.builder import Array, Builder, Template
-from kilnlm_compile.kernels.vectors import Combine, Expr, join, lane, pick, splat, unsigned
+from kilnlm_compile.kernels.vectors import Combine, Expr, ceil_div, join, lane, pick, splat, unsigned
 
 THREADS = 256
 # A reduction takes two stages of this fan-in.
@@ -51,11 +50,23 @@ class GpuBuilder(Builder):
         self.emit(tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared")))
 
     @contextmanager
-    def spread(self, items: int) -> Iterator[Expr]:
-        with self.loop(-(-items // self.threads)) as step:
+    def spread(self, items: Expr) -> Iterator[Expr]:
+        with self.loop(ceil_div(items, self.threads)) as step:
             index = self.let(step * self.threads + self.thread)
-            with self.when(items % self.threads == 0 or index < items):
+            with self.when((isinstance(items, int) and items % self.threads == 0) or index < items):
                 yield index
+
+    def synchronize(self) -> None:
+        self.emit(tirx.Evaluate(tirx.call_extern("void", "storageBarrier")))
+
+    def uniform(self, value: Expr) -> Expr:
+        # WGSL does not trust what comes out of shared memory to be the same for all, unless it is read in this way.
+        slot = self.shared("int32", 1)
+        with self.leader():
+            slot[0] = value
+        # TVM would write an address as C does.
+        address = tirx.call_extern("int32", "&", slot[0])
+        return self.cell(tirx.call_extern("int32", "workgroupUniformLoad", address)).value
 
     def reduce(self, *parts: tuple[Combine, Expr]) -> Sequence[Expr]:
         if self._stages is None:
@@ -65,16 +76,20 @@ class GpuBuilder(Builder):
         def pack(values: list[Expr]) -> Expr:
             return join(values + [splat(0.0, 1)] * (4 - len(values)))
 
-        def combined(rows: list[Expr]) -> list[Expr]:
-            return [reduce(combine, (lane(row, at) for row in rows)) for at, (combine, _) in enumerate(parts)]
+        def fold(rows: Array, first: Expr, stride: int, count: int) -> Expr:
+            result = self.cell(rows[first])
+            with self.loop(1, count) as index:
+                a, b = self.let(result.value), self.let(rows[first + index * stride])
+                result.value = pack([combine(lane(a, at), lane(b, at)) for at, (combine, _) in enumerate(parts)])
+            return self.let(result.value)
 
         everyone[self.thread] = pack([self.across_lanes(combine, value) for combine, value in parts])
         self.barrier()
         with self.when(self.thread < FAN_IN):
-            rows = [self.let(everyone[self.thread + first]) for first in range(0, self.threads, FAN_IN)]
-            finalists[self.thread] = pack(combined(rows))
+            finalists[self.thread] = fold(everyone, self.thread, FAN_IN, self.threads // FAN_IN)
         self.barrier()
-        return [self.let(value) for value in combined([self.let(finalists[index]) for index in range(FAN_IN)])]
+        result = fold(finalists, 0, 1, FAN_IN)
+        return [self.let(lane(result, at)) for at in range(len(parts))]
 
     def leader(self) -> AbstractContextManager[None]:
         return self.when(self.thread == 0)
