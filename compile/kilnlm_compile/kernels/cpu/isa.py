@@ -11,6 +11,7 @@ from kilnlm_compile.kernels.vectors import Expr, bitcast, convert, lanes_of, pic
 
 Dot = Callable[[Builder, Format, Sequence[Expr], Sequence[Expr], Expr], Expr]
 """`start + sum(weights[i] . inputs[i])`. Every int32 lane of the operands holds four bytes."""
+Operands = tuple[Sequence[Expr], Sequence[Expr], Expr]
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Isa:
     """Whether `dot` takes 8-bit codes as they are stored. Otherwise it wants them signed."""
     wide_inputs: bool = False
     """Whether `dot` takes each four inputs as two words of int16: the even columns, then the odd ones."""
+    tokens_together: int = 1
+    """How many tokens' products a matrix product hands to `dots` at once."""
+
+    def dots(self, k: Builder, format: Format, products: Sequence[Operands]) -> list[Expr]:
+        return [self.dot(k, format, *operands) for operands in products]
 
     def signs(self, format: Format) -> bool:
         return format == Q8 and not self.unsigned_bytes
@@ -60,27 +66,47 @@ def _accumulating(name: str) -> Dot:
     return dot
 
 
+def _run_length(largest_weight: int) -> int:
+    return (2**15 - 1) // (127 * largest_weight)
+
+
 def sum_runs(terms: Sequence[Expr], largest_weight: int) -> list[Expr]:
     """Add as many terms at a time as cannot overflow 16 bits."""
-    run = (2**15 - 1) // (127 * largest_weight)
+    run = _run_length(largest_weight)
     return [total(terms[first : first + run]) for first in range(0, len(terms), run)]
 
 
-def _avx2_dot(k: Builder, format: Format, weights: Sequence[Expr], inputs: Sequence[Expr], start: Expr) -> Expr:
-    def pairs(w: Expr, x: Expr) -> Expr:
-        return intrinsic("int16x16", "x86.avx2.pmadd.ub.sw", w, x)
+def _avx2_pairs(w: Expr, x: Expr) -> Expr:
+    return intrinsic("int16x16", "x86.avx2.pmadd.ub.sw", bitcast("int8", w), bitcast("int8", x))
 
-    def widen(sums: Expr) -> Expr:
-        return intrinsic("int32x8", "x86.avx2.pmadd.wd", sums, splat(tirx.const(1, "int16"), 16))
+
+def _avx2_widen(sums: Expr) -> Expr:
+    return intrinsic("int32x8", "x86.avx2.pmadd.wd", sums, splat(tirx.const(1, "int16"), 16))
+
+
+def _avx2_signed_dot(k: Builder, format: Format, weights: Sequence[Expr], inputs: Sequence[Expr], start: Expr) -> Expr:
+    """Offset bytes would saturate, so 8-bit weights hand their signs to the inputs."""
 
     def signed(a: Expr, by: Expr) -> Expr:
-        return intrinsic("int8x32", "x86.avx2.psign.b", a, by)
+        return intrinsic("int8x32", "x86.avx2.psign.b", bitcast("int8", a), bitcast("int8", by))
 
-    operands = [(bitcast("int8", w), bitcast("int8", x)) for w, x in zip(weights, inputs, strict=True)]
-    if format != Q8:
-        return start + total(map(widen, sum_runs([pairs(w, x) for w, x in operands], 2 * (2**format.bits - 1))))
-    # Offset bytes would saturate, so the weights hand their signs to the inputs.
-    return start + total(widen(pairs(signed(w, w), signed(x, w))) for w, x in operands)
+    operands = zip(weights, inputs, strict=True)
+    return start + total(_avx2_widen(_avx2_pairs(signed(w, w), signed(x, w))) for w, x in operands)
+
+
+class _Avx2(Isa):
+    def dots(self, k: Builder, format: Format, products: Sequence[Operands]) -> list[Expr]:
+        """The products advance together. LLVM keeps this order, and the multiplier then never waits for a sum."""
+        if format == Q8:
+            return super().dots(k, format, products)
+        run, results = _run_length(2 * (2**format.bits - 1)), [start for _, _, start in products]
+        for first in range(0, CHUNKS, run):
+            sums: list[Expr] = []
+            for chunk in range(first, min(first + run, CHUNKS)):
+                terms = [_avx2_pairs(weights[chunk], inputs[chunk]) for weights, inputs, _ in products]
+                sums = [k.let(sums[index] + term if sums else term) for index, term in enumerate(terms)]
+            results = [k.let(result + _avx2_widen(each)) for result, each in zip(results, sums, strict=True)]
+        return results
 
 
 def _widening_dot(k: Builder, format: Format, weights: Sequence[Expr], inputs: Sequence[Expr], start: Expr) -> Expr:
@@ -110,7 +136,7 @@ AVX512_VNNI = Isa(
     dot=_accumulating("x86.avx512.vpdpbusd.512"),
     unsigned_bytes=True,
 )
-AVX2 = Isa("avx2", "x86_64", 8, 16, *_AVX2, _avx2_dot)
+AVX2 = _Avx2("avx2", "x86_64", 8, 16, *_AVX2, _avx2_signed_dot, tokens_together=2)
 NEON_DOT = Isa(
     "neondot", "arm64", 4, 32, ("+neon", "+dotprod"), ("ASIMD", "ASIMDDP"), _accumulating("aarch64.neon.sdot")
 )

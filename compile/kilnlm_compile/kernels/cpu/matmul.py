@@ -1,6 +1,6 @@
 """Matrix products for one token or many, and the kernel that turns their input into int8."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import add
 
@@ -104,7 +104,7 @@ class MatMul:
             for start, cell in zip(starts, sums, strict=True):
                 for part in self._parts():
                     unpacked = self._unpack(k, block, start, part)
-                    self._accumulate(k, cell, unpacked, k.let(group * record_words(op.format, k.isa.input_words)), part)
+                    self._accumulate(k, [cell], [k.let(group * self._record_words(k))], [unpacked], part)
         for start, cell in zip(starts, sums, strict=True):
             op.epilogue.apply(k, k.block, k.let(k.first_row + k.group * TILE + start), k.let(cell.value))
 
@@ -118,7 +118,7 @@ class MatMul:
         with k.loop(count) as token:
             sums.clear(token * strip, strip)
         with k.loop(op.input.groups) as group:
-            records = k.let((k.block * op.input.groups + group) * width * record_words(op.format, k.isa.input_words))
+            records = k.let((k.block * op.input.groups + group) * width * self._record_words(k))
             first_block = k.let(k.group * (strip // TILE) * tile_words + group * op.format.block_words)
             for tile in range(strip // TILE):
                 self._prefetch(weights, first_block + (strip // TILE + tile) * tile_words)
@@ -128,13 +128,13 @@ class MatMul:
                     unpacked = [
                         self._unpack(k, first_block + at // TILE * tile_words, at % TILE, part) for at in starts
                     ]
-                    with k.loop(count) as token:
-                        record = k.let(records + token * record_words(op.format, k.isa.input_words))
-                        cells = [k.cell(sums.load(token * strip + start, lanes)) for start in starts]
-                        for cell, vectors in zip(cells, unpacked, strict=True):
-                            self._accumulate(k, cell, vectors, record, part)
-                        for cell, start in zip(cells, starts, strict=True):
-                            sums.store(token * strip + start, cell.value)
+                    for tokens in _in_tiles(k, count, k.isa.tokens_together):
+                        places = [k.let(token * strip + start) for token in tokens for start in starts]
+                        cells = [k.cell(sums.load(place, lanes)) for place in places]
+                        inputs = [k.let(records + token * self._record_words(k)) for token in tokens]
+                        self._accumulate(k, cells, inputs, unpacked, part)
+                        for cell, place in zip(cells, places, strict=True):
+                            sums.store(place, cell.value)
         with k.loop(count) as token, k.loop(strip // TILE) as tile:
             row = k.let(k.group * strip + tile * TILE)
             with k.when(op.rows % strip == 0 or row < op.rows):
@@ -166,13 +166,35 @@ class MatMul:
         scales = k.unpack_halves(weights.load(block + format.scales_at + start // 2, lanes // 2))
         return [k.let(value) for value in (*codes, scales)]
 
-    def _accumulate(self, k: CpuBuilder, cell: Cell, unpacked: Sequence[Expr], record: Expr, part: int) -> None:
-        x = k.memory("x", "int32")
+    def _accumulate(
+        self, k: CpuBuilder, cells: Sequence[Cell], records: Sequence[Expr], unpacked: Sequence[list[Expr]], part: int
+    ) -> None:
+        """There is a cell for each record and, within that, for each vector of rows."""
+        x, pairs = k.memory("x", "int32"), [(record, vectors) for record in records for vectors in unpacked]
         if self.op.format == F16:
-            for index, column in enumerate(unpacked):
-                cell.value += column * bitcast("float32", x[record + part + index])
+            for cell, (record, columns) in zip(cells, pairs, strict=True):
+                for index, column in enumerate(columns):
+                    cell.value += column * bitcast("float32", x[record + part + index])
             return
-        *weights, scales = unpacked
-        inputs = [splat(x[record + INPUTS_AT + index], k.lanes) for index in range(k.isa.input_words)]
-        dots = k.isa.dot(k, self.op.format, weights, inputs, splat(x[record + OFFSET_AT], k.lanes))
-        cell.value += convert("float32", dots) * (scales * bitcast("float32", x[record + SCALE_AT]))
+        products = [
+            (
+                vectors[:-1],
+                [splat(x[record + INPUTS_AT + index], k.lanes) for index in range(k.isa.input_words)],
+                splat(x[record + OFFSET_AT], k.lanes),
+            )
+            for record, vectors in pairs
+        ]
+        for cell, dots, (record, vectors) in zip(cells, k.isa.dots(k, self.op.format, products), pairs, strict=True):
+            cell.value += convert("float32", dots) * (vectors[-1] * bitcast("float32", x[record + SCALE_AT]))
+
+    def _record_words(self, k: CpuBuilder) -> int:
+        return record_words(self.op.format, k.isa.input_words)
+
+
+def _in_tiles(k: CpuBuilder, count: Expr, size: int) -> Iterator[list[Expr]]:
+    """Loops over that many tokens, `size` at a time and then singly. The caller emits each loop's body."""
+    with k.loop(count // size) as index:
+        yield [k.let(index * size + offset) for offset in range(size)]
+    if size > 1:
+        with k.loop(count // size * size, count) as token:
+            yield [token]
