@@ -35,6 +35,8 @@ SPLITS = 8
 class CpuOperators(Operators):
     # Pieces are mapped where they lie in their shards, so none is joined to another.
     max_buffer_bytes = 0
+    shared = True
+    """Whether a step may hold many sequences."""
 
     def kernel(self, template: Template, bindings: tuple[str, ...], first_row: int) -> Kernel:
         return Kernel(template, bindings)
@@ -45,9 +47,13 @@ class CpuOperators(Operators):
 
     def attention_variants(self, heads: Heads) -> list[Variant]:
         if self.bounds.rows > 1:
-            return [attention_variant("cpu", heads, Attention(heads, ATTENTION_TOKENS, shared=True))]
+            return [attention_variant("cpu", heads, Attention(heads, ATTENTION_TOKENS, shared=self.shared))]
         splits = 1 if self.bounds.context <= SHORT_CONTEXT else SPLITS
         return [attention_variant("cpu", heads, Attention(heads, splits=splits), splits=splits)]
+
+
+class _Alone(CpuOperators):
+    shared = False
 
 
 def build(
@@ -56,13 +62,13 @@ def build(
     return _link(*lower(spec, weights, context), choose_platforms(platforms))
 
 
-def lower(spec: Spec, weights: Weights, context: int) -> tuple[plan.Plan, Resources]:
+def lower(spec: Spec, weights: Weights, context: int, shared: bool = True) -> tuple[plan.Plan, Resources]:
     programs: dict[plan.Stage, list[Bounds]] = {
         "layers": [Bounds(1, SHORT_CONTEXT), Bounds(1, context), Bounds(BATCH, context)],
         "head": [Bounds(1, context), Bounds(MAX_OUTPUTS, context)],
         "sample": [Bounds(MAX_OUTPUTS, context)],
     }
-    return lower_decoder(spec, weights, context, CpuOperators, programs)
+    return lower_decoder(spec, weights, context, CpuOperators if shared else _Alone, programs)
 
 
 def build_lockstep(spec: Spec, weights: Weights, sequences: int, length: int) -> tuple[plan.Plan, dict[str, bytes]]:
