@@ -26,7 +26,7 @@ def execute(arguments: argparse.Namespace) -> None:
     options = shared.generation_options(arguments)
     messages = [*shared.opening_messages(arguments), {"role": "user", "content": arguments.prompt}]
     prompt, raw, variables = arguments.prompt, arguments.raw, arguments.chat_template_kwargs
-    if raw and variables is not None:
+    if raw and (variables is not None or arguments.chat_template is not None):
         raise KilnError("--raw uses no chat template, so --chat-template and --chat-template-kwargs do not go with it.")
     if variables:
         options["chat_template_kwargs"] = variables
