@@ -84,7 +84,8 @@ class Attention:
 
         with k.loop(bands * band) as row:
             token, head = locate(row)
-            mine.store(row * dim, queries.load((token * heads.queries + head) * dim, dim))
+            # Not a plain copy, which LLVM would turn into a call to `memcpy`.
+            mine.store(row * dim, greatest(queries.load((token * heads.queries + head) * dim, dim), -HUGE))
             sums.clear(row * dim, dim)
             weights.clear(row * k.lanes, k.lanes)
             tops[row] = -HUGE
