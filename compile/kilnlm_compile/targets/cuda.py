@@ -23,7 +23,7 @@ from kilnlm_compile.variants import Product, Variant, attention_variant, product
 from kilnlm_compile.weights import Weights
 
 FEW_TOKENS, SOME_TOKENS, BATCH = 16, 128, 1024
-SAMPLER_THREADS = 1024
+SAMPLER_THREADS = 512
 # Split attention aims at about one block for each multiprocessor of a large GPU.
 BLOCKS, MAX_SPLITS = 128, 32
 
