@@ -1,4 +1,4 @@
-"""The tokens that the filters have kept so far, and the three passes over them that every stage is made of.
+"""The tokens that the filters have kept so far, and the passes over them that every stage is made of.
 
 Tokens that tie are kept or dropped together. All stages and passes share one loop, each turn of which scans the
 shortlist once. So the kernel holds one scan and few barriers, which keeps it small and quick to compile.
@@ -6,21 +6,35 @@ shortlist once. So the kernel holds one scan and few barriers, which keeps it sm
 
 from collections.abc import Iterator, Sequence
 from operator import add
+from typing import NamedTuple
 
 from tvm import tirx
 
-from kilnlm_compile.kernels.builder import Builder
+from kilnlm_compile.kernels.builder import Builder, Cell
 from kilnlm_compile.kernels.sampler.row import LOWEST, MASS, MOMENT, PEAK, RANKED_IDS_AT, RANKED_LOGITS_AT, Row, weigh
 from kilnlm_compile.kernels.sampler.shortlist import Shortlist
-from kilnlm_compile.kernels.vectors import HUGE, LOG2_E, Expr, bitcast, convert, greatest, least, select, splat
+from kilnlm_compile.kernels.vectors import HUGE, LOG2_E, Expr, bitcast, clamp, convert, greatest, least, select, splat
 
 Pass = int
-NO_PASS, WEIGH, RANK, DRAW, CUT_BY_COUNT, CUT_BY_MASS, CUT_AROUND_CENTRE = range(7)
+# The passes from `RANK` on look only as far down as a pivot.
+NO_PASS, WEIGH, SCORE, CHOOSE, RANK, CUT_BY_COUNT, CUT_BY_MASS, CUT_AROUND_CENTRE = range(8)
 # Far more than a cut takes. The limit is there for logits that are not numbers.
 MAX_TURNS = 200
 
 Stage = Iterator[Pass]
 """Emits a stage's code, and yields wherever a pass is to run. Only cells keep their values across a yield."""
+
+
+class _Found(NamedTuple):
+    """What one turn adds up in each lane. Tokens are split at a pivot by their keys: logits, or nearness to the centre."""
+
+    sum: Cell
+    """The weight of the keys from the pivot up. In ranking, how many tie at the pivot."""
+    moment: Cell
+    least: Cell
+    """The lowest key from the pivot up. In ranking and drawing, the lowest id."""
+    greatest: Cell
+    """The highest key below the pivot, or with no pivot the highest of all."""
 
 
 class Kept:
@@ -34,6 +48,7 @@ class Kept:
         # What the pass under way was asked for, and how far it has got.
         self._pass, self._target, self._sharpness, self._turns = k.cell(NO_PASS), k.cell(0.0), k.cell(0.0), k.cell(0)
         self._low, self._high, self._stride, self._last_id = (k.cell(0.0) for _ in range(4))
+        self._leaders = k.cell(splat(HUGE, k.lanes))
 
     def cut(self, kind: Pass, target: Expr) -> Pass:
         """Keep the fewest tokens that add up to `target`, and at least one."""
@@ -46,9 +61,9 @@ class Kept:
         return RANK
 
     def draw(self) -> Pass:
-        """Set `token`. This ranks with noise: one turn finds the top score, and the next one its token."""
-        self._turns.value, self.ranked.value = 2, 0
-        return DRAW
+        """Set `token`. One turn finds the top score, and the next the lowest id that has it."""
+        self._turns.value = 2
+        return SCORE
 
     def weigh(self, sharpness: Expr = LOG2_E) -> Pass:
         """Set `top`, `mass` (in which the top token counts as 1), and the `mean` logit."""
@@ -88,62 +103,77 @@ class Kept:
     def _start(self) -> None:
         central = self._pass.value == CUT_AROUND_CENTRE
         self._low.value = select(central, LOWEST, self._floor.value)
-        self._high.value = select(central, 0.0, select(self._pass.value == DRAW, HUGE, self.top.value))
+        self._high.value = select(central, 0.0, self.top.value)
         self._stride.value, self._last_id.value = self._list.stride, -1.0
+        self._list.restore()
 
     def _turn(self, which: Expr) -> None:
-        """Splits the tokens at a pivot, by their keys. A key is a logit, its nearness to the centre, or its score."""
         k, row, low, high = self._k, self._row, self._low.value, self._high.value
-        weighing, drawing, central = (k.let(which == kind) for kind in (WEIGH, DRAW, CUT_AROUND_CENTRE))
-        ranking, cutting = k.let(tirx.any(which == RANK, drawing)), k.let(which >= CUT_BY_COUNT)
         # A cut goes down in growing strides, so as to list little, and then closes in by halves.
         guess = k.let(greatest((low + high) * 0.5, high - self._stride.value))
-        pivot = k.let(select(tirx.all(cutting, guess > low), guess, high))
-        sums, moments = k.zeros(k.lanes), k.zeros(k.lanes)
-        inside, outside = k.cell(splat(HUGE, k.lanes)), k.cell(splat(-HUGE, k.lanes))
+        pivot = k.let(select(tirx.all(which >= CUT_BY_COUNT, guess > low), guess, high))
+        found = _Found(k.zeros(k.lanes), k.zeros(k.lanes), k.cell(self._leaders.value), k.cell(splat(-HUGE, k.lanes)))
+
+        surveyed = k.let(tirx.all(which == WEIGH, self._whole.value == 1))
+        with k.when(surveyed), k.spread(row.buckets) as bucket:
+            measures = (k.let(row.survey[row.measure_at(measure, bucket)]) for measure in (PEAK, MASS, MOMENT))
+            self._add_weight(found, *measures)
+            found.greatest.value = splat(self.top.value, k.lanes)
+        with k.when(tirx.all(tirx.Not(surveyed), which != CHOOSE)):
+            self._scan(which, pivot, found)
+        total, moment, lowest, highest = k.reduce(*zip((add, add, least, greatest), (c.value for c in found), strict=True))
+
+        self._turns.value -= 1
+        with k.when(which == WEIGH):
+            self._weighed(total, moment, highest)
+        with k.when(which == SCORE):
+            self._leaders.value = select(found.greatest.value < highest, HUGE, found.least.value)
+            self._pass.value = CHOOSE
+        self.token.value = convert("int32", clamp(lowest, 0.0, row.size - 1.0))
+        with k.when(which == RANK):
+            self._ranked(total, lowest, highest)
+        with k.when(which >= CUT_BY_COUNT):
+            self._narrowed(total, lowest, highest, which == CUT_AROUND_CENTRE)
+
+    def _scan(self, which: Expr, pivot: Expr, found: _Found) -> None:
+        k, listed = self._k, self._list
+        central, partial = k.let(which == CUT_AROUND_CENTRE), k.let(which >= RANK)
+        depth = select(central, self.centre.value + pivot - listed.stride * 0.125, select(partial, pivot, LOWEST))
+        listed.extend(k.let(greatest(depth, self._floor.value)), select(partial, listed.stride, 0.0))
 
         def keys_of(logits: Expr) -> Expr:
             return k.let(select(central, self._nearness(logits), logits))
 
-        def take_weight(logits: Expr, mass: Expr, moment: Expr) -> None:
-            weight, drop = weigh(k, logits, self.top.value, self._sharpness.value)
-            sums.value += weight * mass
-            moments.value += weight * (moment + drop * mass)
+        found.sum.value, found.greatest.value = listed.set_aside.value, keys_of(self._only_kept(listed.rest.value))
+        with listed.scan() as (ids, read, trim):
+            logits = self._only_kept(read)
+            keys = keys_of(logits)
+            with k.when(which == SCORE):
+                scores = k.let(select(logits > LOWEST, self._noise.added_to(ids, logits), -HUGE))
+                rival = k.let(select(scores < found.greatest.value, HUGE, convert("float32", ids)))
+                found.least.value = select(scores > found.greatest.value, rival, least(rival, found.least.value))
+                found.greatest.value = greatest(found.greatest.value, scores)
+            with k.when(which != SCORE):
+                below = select(keys < select(partial, pivot, HUGE), keys, -HUGE)
+                found.greatest.value = greatest(found.greatest.value, below)
+            with k.when(which == RANK):
+                places = k.let(select(keys == pivot, convert("float32", ids), -1.0))
+                found.least.value = least(found.least.value, select(places > self._last_id.value, places, HUGE))
+                found.sum.value += select(places > self._last_id.value, 1.0, 0.0)
+            with k.when(tirx.any(which == WEIGH, which >= CUT_BY_COUNT)):
+                counted = k.let(select(keys >= select(partial, pivot, LOWEST), 1.0, 0.0))
+                weights = self._add_weight(found, k.let(select(which == CUT_BY_COUNT, self.top.value, logits)), counted)
+                found.least.value = least(found.least.value, select(keys >= pivot, keys, HUGE))
+                # A vector with no key in the range that is still open adds the same to every later turn of a cut.
+                with k.when(tirx.all(partial, listed.is_long)):
+                    undecided = k.across_lanes(greatest, select(keys > self._high.value, -HUGE, keys))
+                    trim(k.let(undecided < self._low.value), weights)
 
-        surveyed = k.let(tirx.all(weighing, self._whole.value == 1))
-        with k.when(surveyed), k.spread(row.buckets) as bucket:
-            take_weight(*(k.let(row.survey[row.measure_at(measure, bucket)]) for measure in (PEAK, MASS, MOMENT)))
-            outside.value = splat(self.top.value, k.lanes)
-        with k.when(tirx.Not(surveyed)):
-            depth = select(tirx.any(weighing, drawing), LOWEST, select(central, self.centre.value + pivot, pivot))
-            self._list.extend(k.let(greatest(depth, self._floor.value)))
-            outside.value = keys_of(self._only_kept(self._list.rest.value))
-            with self._list.scan() as (ids, listed):
-                logits = self._only_kept(listed)
-                keys = k.cell(keys_of(logits))
-                with k.when(drawing):
-                    keys.value = select(logits > LOWEST, self._noise.added_to(ids, logits), -HUGE)
-                outside.value = greatest(
-                    outside.value, select(keys.value < select(weighing, HUGE, pivot), keys.value, -HUGE)
-                )
-                with k.when(ranking):
-                    places = k.let(select(keys.value == pivot, convert("float32", ids), -1.0))
-                    inside.value = least(inside.value, select(places > self._last_id.value, places, HUGE))
-                    sums.value += select(places > self._last_id.value, 1.0, 0.0)
-                with k.when(tirx.Not(ranking)):
-                    counted = k.let(select(keys.value >= select(weighing, LOWEST, pivot), 1.0, 0.0))
-                    inside.value = least(inside.value, select(keys.value >= pivot, keys.value, HUGE))
-                    take_weight(k.let(select(which == CUT_BY_COUNT, self.top.value, logits)), counted, 0.0)
-        parts = (add, sums.value), (add, moments.value), (least, inside.value), (greatest, outside.value)
-        total, moment, lowest_inside, highest_outside = k.reduce(*parts)
-
-        self._turns.value -= 1
-        with k.when(weighing):
-            self._weighed(total, moment, highest_outside)
-        with k.when(ranking):
-            self._ranked(total, lowest_inside, highest_outside)
-        with k.when(cutting):
-            self._narrowed(total, lowest_inside, highest_outside, central)
+    def _add_weight(self, found: _Found, logits: Expr, mass: Expr, moment: Expr = 0.0) -> Expr:
+        weight, drop = weigh(self._k, logits, self.top.value, self._sharpness.value)
+        found.sum.value += (added := self._k.let(weight * mass))
+        found.moment.value += weight * moment + added * drop
+        return added
 
     def _weighed(self, mass: Expr, moment: Expr, top: Expr) -> None:
         self.mean.value = self.top.value + moment / mass
@@ -152,7 +182,6 @@ class Kept:
 
     def _ranked(self, ties: Expr, first_id: Expr, next_key: Expr) -> None:
         k, row, level = self._k, self._row, self._high
-        self.token.value = convert("int32", least(first_id, row.size - 1.0))
         with k.leader():
             row.notes[row.notes_at + RANKED_LOGITS_AT + self.ranked.value] = bitcast("int32", level.value)
             row.notes[row.notes_at + RANKED_IDS_AT + self.ranked.value] = self.token.value
@@ -165,7 +194,7 @@ class Kept:
         low, high, target = self._low, self._high, self._target.value
         low.value = select(total >= target, inside, low.value)
         high.value = select(total > target, high.value, select(total < target, outside, inside))
-        self._stride.value *= 1.25
+        self._stride.value *= 1.1
         self._turns.value = select(low.value < high.value, self._turns.value, 0)
         self._band.value = select(central, low.value, self._band.value)
         # The band itself says which tokens stay. Its floor only limits the list, so it keeps clear of rounding.
