@@ -69,6 +69,8 @@ class Sampler:
         self._sampling = sampling = request.sampling
         self.needs_last_token = request.constraint is not None
         """Whether a step has to wait until the last one's draw has been accepted."""
+        self.takes_drafts = not (self.needs_last_token or sampling.mirostat)
+        """Whether one step can draw at several positions."""
         self.result_words = plan.RESULT_WORDS if sampling.logprobs or sampling.mirostat else 1
         """How much of the `sampled` buffer a step has to read back, for each of its outputs."""
         self._record, self._mask = _record(sampling, vocab_size), self._next_mask()
@@ -76,7 +78,7 @@ class Sampler:
         self._penalised, self._entries = any(penalties) and sampling.repeat_last_n != 0, None
         if self._penalised or sampling.logit_bias:
             length = len(request.prompt)
-            capacity = min(length + request.max_tokens, vocab_size) * self._penalised
+            capacity = min(length + request.max_tokens + plan.MAX_OUTPUTS, vocab_size) * self._penalised
             self._entries = Entries(request.prompt, sampling.logit_bias, self._window(length - 1), capacity)
 
     def write(self, state: HostState, output: int, target: int | None = None) -> None:
@@ -93,6 +95,17 @@ class Sampler:
             record[plan.OUTPUT_ENTRIES_AT] = state.add_list(entries.reshape(-1))
             record[plan.OUTPUT_ENTRIES] = len(entries)
             record[plan.OUTPUT_OWN_USE] = self._penalised * (1 + (position >= len(self._request.prompt)))
+
+    def write_draft(self, state: HostState, output: int, draft: Sequence[int]) -> None:
+        """Fill in the outputs after this one, as if `draft` followed the draws so far. It leaves no trace here."""
+        tokens = self._entries.tokens if self._entries else []
+        known = len(tokens)
+        tokens += draft
+        for following in range(output + 1, output + 1 + len(draft)):
+            self.write(state, following)
+        if self._entries:
+            self._entries.over(self._window(known - 1))
+        del tokens[known:]
 
     def accept(self, sampled: NDArray[np.int32], output: int) -> Draw:
         token, request, sampling = int(sampled[output]), self._request, self._sampling

@@ -121,7 +121,9 @@ class Kept:
             found.greatest.value = splat(self.top.value, k.lanes)
         with k.when(tirx.all(tirx.Not(surveyed), which != CHOOSE)):
             self._scan(which, pivot, found)
-        total, moment, lowest, highest = k.reduce(*zip((add, add, least, greatest), (c.value for c in found), strict=True))
+        total, moment, lowest, highest = k.reduce(
+            *zip((add, add, least, greatest), (c.value for c in found), strict=True)
+        )
 
         self._turns.value -= 1
         with k.when(which == WEIGH):
