@@ -1,4 +1,4 @@
-// Bundles the runtime into a folder: kilnlm.js, the grammar library that it imports on demand, and their notices.
+// Bundles the runtime into a folder: kilnlm.js, the two parts that it imports on demand, and their notices.
 
 import { readFile, rm, writeFile } from "node:fs/promises";
 import { build } from "esbuild";
@@ -12,11 +12,12 @@ export async function bundleRuntime(outdir) {
   const banner = { js: "/*! kilnlm, Apache-2.0. LICENSES.txt holds the notices of bundled libraries. */" };
   await rm(outdir, { recursive: true, force: true });
   // Node prints the whole line that threw an uncaught error.
-  await build({ ...common, banner, lineLimit: 800, entryPoints: { kilnlm: "runtime_web/src/index.ts" } });
+  const entryPoints = { kilnlm: "runtime_web/src/index.ts", structured: "runtime_web/src/structured.ts" };
+  await build({ ...common, banner, lineLimit: 800, entryPoints });
   await build({
     ...common,
     banner,
-    entryPoints: { xgrammar: "runtime_web/xgrammar.js" },
+    entryPoints: { xgrammar: "runtime_web/src/xgrammar.js" },
     // It holds its own wasm, and must not notice Node or a page's module loader.
     define: { location: '{"href":""}', process: "undefined", exports: "undefined", define: "undefined" },
     external: ["url", "module"],

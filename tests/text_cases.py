@@ -2,7 +2,9 @@
 
 import io
 import json
+import math
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from kilnlm_compile.tokenizer import export_tokenizer
 ROOT = Path(__file__).parents[1]
 CONFORMANCE = ROOT / "tests/conformance"
 MODELS = json.loads((CONFORMANCE / "models.json").read_text("utf-8"))
+FORMATS = json.loads((CONFORMANCE / "formats.json").read_text("utf-8"))
 PUBLISHED = ROOT.parent / "shared/models"
 PUBLISHED_TOKENIZERS = ["llama-2", "mistral-v0.2", "phi-3-mini-4k", "phi-3-mini-128k-early", "aquila"]
 
@@ -36,22 +39,45 @@ LIKE_GEMMA = {"add_dummy_prefix": False, "user_defined_symbols": ["<start_of_tur
 
 
 def chunks_of(reply, tokens):
-    """What a reply makes of these draws."""
+    """What a reply makes of these draws. Where log-probabilities are asked for, each token is its own one rival."""
     chunks = []
     for token in tokens:
-        chunks.append(reply.push(Draw(token)))
+        chunks.append(
+            reply.push(Draw(token, -0.5, [(token, -math.inf)]) if reply.request.sampling.logprobs else Draw(token))
+        )
         if chunks[-1].finish_reason:
             break
     return chunks
 
 
-def toy_tokenizer(model):
-    return (CONFORMANCE / f"tokenizers/{model}.json").read_text("utf-8")
+def toy_tokenizer(model, special=()):
+    description = json.loads((CONFORMANCE / f"tokenizers/{model}.json").read_text("utf-8"))
+    added = description["added_tokens"]
+    added += [added[0] | {"id": added[-1]["id"] + at, "content": name} for at, name in enumerate(special, 1)]
+    return json.dumps(description)
+
+
+def toy_files(model, **case):
+    """The manifest, tokenizer and template of a conformance case."""
+    form = FORMATS.get(case.get("format"), {})
+    manifest = MODELS[model]["manifest"] | form.get("manifest", {}) | case.get("manifest", {})
+    return manifest, toy_tokenizer(model, form.get("special", ())), (MODELS[model] | form | case)["template"]
 
 
 def toy_generator(model, **case):
-    manifest = MODELS[model]["manifest"] | case.get("manifest", {})
-    return Generator(manifest, toy_tokenizer(model), case.get("template", MODELS[model]["template"]))
+    return Generator(*toy_files(model, **case))
+
+
+def spell(tokenizer_json, text):
+    """Tokens for exactly this text. SentencePiece would add spaces to it, so there it goes letter by letter."""
+    reference = Tokenizer.from_str(tokenizer_json)
+    if reference.token_to_id("▁") is None:
+        return reference.encode(text).ids
+    added = "".join(re.escape(token.content) + "|" for token in reference.get_added_tokens_decoder().values())
+    names = []
+    for piece in re.findall(f"{added}.", text.replace(" ", "▁"), re.DOTALL):
+        names += [f"<0x{byte:02X}>" for byte in piece.encode()] if reference.token_to_id(piece) is None else [piece]
+    return list(map(reference.token_to_id, names))
 
 
 def manifest_of(export):

@@ -1,64 +1,45 @@
-"""From a prompt and options to chunks of text."""
+"""Checks a prompt and its options, and makes the reply that turns the engine's draws into chunks."""
 
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kilnlm.artifact import Manifest
-from kilnlm.errors import KilnError
-from kilnlm.options import in_range, resolve_options
+from kilnlm.errors import ContextLengthError, KilnError
+from kilnlm.messages import Message, check_messages
+from kilnlm.options import Settings, in_range, resolve_options
+from kilnlm.reply import Chunk, Reply, join_chunks
 from kilnlm.sampling import Draw, Request
-from kilnlm.text import StopStrings, TextStream
+from kilnlm.structured.calls import HERMES, MISTRAL, CallFormat, CallParser
+from kilnlm.structured.prompt import as_plain_text, complete_tools, has_calls, native_format, with_short_ids
+from kilnlm.structured.shape import OPTIONS, Shape, read_shape
 from kilnlm.tokenizer import Tokenizer
+from kilnlm.vocabulary import Logprobs, Vocabulary
 
 if TYPE_CHECKING:
-    from kilnlm.template import ChatTemplate, Message
+    from kilnlm.structured.grammar import Grammars
+    from kilnlm.template import ChatTemplate, Templates
+
+__all__ = ["Chunk", "Generator", "Reply", "TokenIds", "join_chunks"]
 
 TokenIds = Sequence[int] | NDArray[np.integer]
 
-
-@dataclass(frozen=True)
-class Chunk:
-    text: str
-    token_ids: list[int]
-    finish_reason: Literal["stop", "length"] | None = None
-
-
-def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
-    ids = [token_id for chunk in chunks for token_id in chunk.token_ids]
-    return Chunk("".join(chunk.text for chunk in chunks), ids, chunks[-1].finish_reason if chunks else None)
-
-
-class Reply:
-    """Turns the draws for one request into chunks."""
-
-    def __init__(self, request: Request, tokenizer: Tokenizer, stop_strings: Sequence[str]) -> None:
-        self.request = request
-        self._stream, self._stops, self._count = TextStream(tokenizer), StopStrings(stop_strings), 0
-
-    def push(self, draw: Draw) -> Chunk:
-        self._count += 1
-        ended = draw.token in self.request.stop_ids
-        text = "" if ended else self._stream.push(draw.token)
-        last = ended or self._count == self.request.max_tokens
-        text = self._stops.push(text + self._stream.finish() if last else text, last)
-        if ended or self._stops.found:
-            return Chunk(text, [], "stop")
-        return Chunk(text, [draw.token], "length" if last else None)
+_CHAT_OPTIONS = ("tools", "chat_template_kwargs")
 
 
 class Generator:
-    def __init__(self, manifest: Manifest, tokenizer_json: str, chat_template: str | None) -> None:
+    def __init__(self, manifest: Manifest, tokenizer_json: str, chat_template: "Templates | None") -> None:
         self._manifest = manifest
         self._context_length = manifest["context_length"]
         self.tokenizer = Tokenizer(tokenizer_json, manifest["stop_token_ids"], self._context_length)
+        self._vocabulary = Vocabulary(self.tokenizer)
         self._chat_template = chat_template
+        self._formats: dict[bool, CallFormat | None] = {}
 
     @cached_property
     def template(self) -> "ChatTemplate":
@@ -77,7 +58,9 @@ class Generator:
         if not ids:
             raise KilnError("The prompt is empty.")
         if len(ids) > self._context_length:
-            raise KilnError(f"The prompt has {len(ids)} tokens, but the model's context holds {self._context_length}.")
+            raise ContextLengthError(
+                f"The prompt has {len(ids)} tokens, but the model's context holds {self._context_length}."
+            )
         highest = self._manifest["spec"]["vocab_size"] - 1
         is_token = in_range(Integral, 0, highest)
         for token_id in ids:
@@ -89,22 +72,65 @@ class Generator:
         """The ids of a prompt that leaves room for a reply."""
         ids = self.check_ids(self.tokenizer.encode(text_or_ids) if isinstance(text_or_ids, str) else text_or_ids)
         if len(ids) == self._context_length:
-            raise KilnError(f"The prompt fills the model's context of {len(ids)} tokens, leaving no room for a reply.")
+            raise ContextLengthError(
+                f"The prompt fills the model's context of {len(ids)} tokens, leaving no room for a reply."
+            )
         return ids
 
     def reply(self, text_or_ids: str | TokenIds, options: Mapping[str, Any]) -> Reply:
         """Bad input fails here, not at the first chunk."""
-        settings = resolve_options(options, self._manifest["sampling"])
+        for name in _CHAT_OPTIONS:
+            if options.get(name) is not None:
+                raise KilnError(f"{name} goes through the chat template, so it needs messages and not a plain prompt.")
+        settings, shape = self._settings(options), read_shape(options)
         prompt = self.encode_prompt(text_or_ids)
-        limit = min(settings.max_tokens, self._context_length - len(prompt))
+        continues_text = self.tokenizer.has_text(prompt[-1]) and not shape.needs_grammar
+        return self._reply(prompt, settings, shape, HERMES, continues_text)
+
+    def chat_reply(self, messages: Sequence[Message], options: Mapping[str, Any]) -> Reply:
+        settings, shape = self._settings(options), read_shape(options)
+        messages, tools, form = check_messages(messages), complete_tools(shape.tools), None
+        if tools or has_calls(messages):
+            form = self._native_format(bool(tools))
+            if form is None:
+                messages, tools = as_plain_text(messages, tools), []
+            elif form.marker == MISTRAL.marker:
+                messages = with_short_ids(messages)
+        prompt = self.template.encode(messages, tools or None, options.get("chat_template_kwargs"))
+        return self._reply(self.encode_prompt(prompt), settings, shape, form or HERMES, False)
+
+    def describe(self, draw: Draw) -> Logprobs:
+        return self._vocabulary.describe(draw)
+
+    def _settings(self, options: Mapping[str, Any]) -> Settings:
+        rest = {name: value for name, value in options.items() if name not in (*OPTIONS, *_CHAT_OPTIONS)}
+        return resolve_options(rest, self._manifest["sampling"], self._manifest["spec"]["vocab_size"])
+
+    def _reply(
+        self, prompt: list[int], settings: Settings, shape: Shape, form: CallFormat, continues_text: bool
+    ) -> Reply:
+        if settings.ignore_eos and shape.needs_grammar:
+            raise KilnError("ignore_eos cannot be combined with a schema, because nothing may follow its JSON.")
         request = Request(
-            prompt, settings.sampling, limit, [] if settings.ignore_eos else self._manifest["stop_token_ids"]
+            prompt,
+            settings.sampling,
+            min(settings.max_tokens, self._context_length - len(prompt)),
+            [] if settings.ignore_eos else self._manifest["stop_token_ids"],
+            self._grammars.constraint(shape, form) if shape.needs_grammar else None,
         )
-        return Reply(request, self.tokenizer, [] if settings.ignore_eos else self._manifest.get("stop_strings", []))
+        # The model's own stop strings would cut JSON short that happens to hold one.
+        own_stops = self._manifest.get("stop_strings", []) if shape.may_be_prose and not settings.ignore_eos else []
+        parser = CallParser(form, shape.arguments, shape.single_call or form.bare) if shape.arguments else None
+        return Reply(request, self.tokenizer, self._vocabulary, [*settings.stop, *own_stops], parser, continues_text)
 
-    def chat_reply(self, messages: Sequence["Message"], options: Mapping[str, Any]) -> Reply:
-        return self.reply(self.template.encode(messages), options)
+    def _native_format(self, offered: bool) -> CallFormat | None:
+        if offered not in self._formats:
+            self._formats[offered] = native_format(self.template, offered)
+        return self._formats[offered]
 
-    def describe(self, draw: Draw) -> dict[str, Any]:
-        top = [{"id": token, "logprob": logprob} for token, logprob in draw.top]
-        return {"id": draw.token, "logprob": draw.logprob, "top_logprobs": top}
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from kilnlm.structured.grammar import Grammars  # Only a schema pays for importing llguidance.
+
+        size = self._manifest["spec"]["vocab_size"]
+        return Grammars(self.tokenizer, self._vocabulary, size, self._manifest["stop_token_ids"])

@@ -1,6 +1,7 @@
 """Turns a stream of token ids into pieces of text that join to the decoding of all the ids at once."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from kilnlm.tokenizer import Tokenizer
 
@@ -12,9 +13,9 @@ _REPLACEMENT = "\ufffd"
 class TextStream:
     """Decodes each token behind the few before it, so that the cost of a token does not grow with the text."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, after: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
-        self._context: list[int] = []
+        self._context = list(after)
         self._pending: list[int] = []
 
     def push(self, token_id: int) -> str:
@@ -41,19 +42,50 @@ class TextStream:
 
 
 class StopStrings:
-    """Lets text through up to the first stop string, and holds back an ending that may grow into one."""
+    """Lets text through up to the stop string that ends first, and holds back an ending that may grow into one.
+
+    It is Aho and Corasick's automaton, so a character costs the same however many and long the strings are.
+    A state is the longest ending of the text that starts some stop string.
+    """
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
-        self._held = ""
         self.found = False
+        self._held = ""
+        self._state = self._root = _State(0)
+        for stop in stops:
+            state = self._root
+            for character in stop:
+                state = state.next.setdefault(character, _State(state.length + 1))
+            state.stop_length = len(stop)
+        queue = [self._root]
+        for state in queue:
+            for character, longer in state.next.items():
+                longer.shorter = self._step(state.shorter, character)
+                longer.stop_length = longer.stop_length or longer.shorter.stop_length
+                queue.append(longer)
 
     def push(self, piece: str, last: bool) -> str:
+        if not self._root.next:
+            return piece
         text = self._held + piece
-        starts = [text.index(stop) for stop in self._stops if stop in text]
-        self.found = bool(starts)
-        if not self.found and not last:
-            starts = [at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)]
-        end = min(starts, default=len(text))
+        for end, character in enumerate(piece, len(self._held) + 1):
+            self._state = self._step(self._state, character)
+            if self._state.stop_length:
+                self.found = True
+                return text[: end - self._state.stop_length]
+        end = len(text) - (0 if last else self._state.length)
         self._held = text[end:]
         return text[:end]
+
+    def _step(self, state: "_State | None", character: str) -> "_State":
+        while state and character not in state.next:
+            state = state.shorter
+        return state.next[character] if state else self._root
+
+
+@dataclass(slots=True)
+class _State:
+    length: int
+    next: dict[str, "_State"] = field(default_factory=dict)
+    shorter: "_State | None" = None
+    stop_length: int = 0

@@ -8,7 +8,14 @@ import { Loader, type ModelSummary, type Settings, type Started, type TextHandle
 import { type KernelTime, profile } from "./profile.ts";
 import { droppable, Lock } from "./promises.ts";
 import type { TemplateMethod, TemplateTraits } from "./prompts.ts";
-import { type Chunk, type GenerateOptions, Generator, type TokenIds, type TokenSource } from "./text/generation.ts";
+import {
+  type Chunk,
+  type GenerateOptions,
+  Generator,
+  type Input,
+  type TokenIds,
+  type TokenSource,
+} from "./text/generation.ts";
 import type { Outcomes } from "./tuning/records.ts";
 
 export interface ModelInfo extends ModelSummary {
@@ -63,10 +70,9 @@ export class Backend {
   }
 
   /** Checks a request and returns its stream's number. No work starts before `next`. */
-  open(textOrIds: string | TokenIds, options: GenerateOptions): number {
-    const prompt = this.#generator.encodePrompt(textOrIds);
-    const chunks = this.#generator.generate(prompt, options);
-    return this.#register((signal) => this.#stoppable(prompt, chunks, signal));
+  async open(input: Input, options: GenerateOptions): Promise<{ stream: number; promptTokens: number }> {
+    const { prompt, chunks } = await this.#generator.open(input, options);
+    return { stream: this.#register((signal) => this.#stoppable(prompt, chunks, signal)), promptTokens: prompt.length };
   }
 
   /** A stream, so that it can be stopped, whose one item is the list of times. */

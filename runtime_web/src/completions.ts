@@ -1,124 +1,145 @@
-/** OpenAI's chat completions, over a stream of chunks. */
+/** OpenAI's chat and text completions, over streams of chunks. */
 
-import { KilnError } from "./errors.ts";
-import type { StreamOptions } from "./model.ts";
-import type { Chunk, GenerateOptions, Message } from "./text/generation.ts";
+import { Choices, type CommonRequest, type Open, type Usage } from "./choices.ts";
+import type { ToolCall } from "./structured/calls.ts";
+import type { Input, Message, TokenIds } from "./text/generation.ts";
+import { randomId } from "./text/ids.ts";
+import { type Chunk, joinChunks } from "./text/reply.ts";
+import type { Logprobs } from "./text/vocabulary.ts";
 
-export interface ChatCompletionRequest extends GenerateOptions {
+export type { Usage };
+
+export interface ChatCompletionRequest extends CommonRequest {
   messages: readonly Message[];
-  /** Only a label: the loaded model answers. */
-  model?: string | null;
-  max_completion_tokens?: number | null;
-  stream?: boolean | null;
-  stream_options?: { include_usage?: boolean } | null;
+}
+
+/** Log-probabilities are asked for, and given, as in a chat. That is WebLLM's way. */
+export interface CompletionRequest extends CommonRequest {
+  prompt: string | TokenIds;
 }
 
 export interface RequestOptions {
   signal?: AbortSignal;
 }
 
-export interface Usage {
-  prompt_tokens: number;
-  completion_tokens: number;
-  total_tokens: number;
-}
-
-interface Reply {
-  id: string;
-  created: number;
-  model: string;
-}
-
 interface Choice {
-  index: 0;
-  logprobs: null;
+  index: number;
+  logprobs: { content: Logprobs[] } | null;
   finish_reason: Chunk["finish_reason"];
 }
 
-export interface ChatCompletion extends Reply {
-  object: "chat.completion";
-  choices: [Choice & { message: { role: "assistant"; content: string } }];
-  usage: Usage;
-}
-
-export interface ChatCompletionChunk extends Reply {
-  object: "chat.completion.chunk";
-  choices: (Choice & { delta: { role?: "assistant"; content?: string } })[];
+interface Envelope<Kind extends string, Content> {
+  id: string;
+  object: Kind;
+  created: number;
+  model: string;
+  choices: (Choice & Content)[];
   usage?: Usage | null;
 }
 
-/** Parameters that are not supported, with the value at which each one changes nothing. */
-const NEUTRAL: Record<string, unknown> = { n: 1, frequency_penalty: 0, presence_penalty: 0, logprobs: false };
+/** A whole response has at least one choice. */
+type Whole<R extends { choices: unknown[] }> = R & { usage: Usage; choices: { 0: R["choices"][number] } };
 
-export class Completions {
+export type ChatCompletion = Whole<
+  Envelope<
+    "chat.completion",
+    { message: { role: "assistant"; content: string | null; tool_calls?: Omit<ToolCall, "index">[] } }
+  >
+>;
+export type ChatCompletionChunk = Envelope<
+  "chat.completion.chunk",
+  { delta: { role?: "assistant"; content?: string; tool_calls?: ToolCall[] } }
+>;
+export type CompletionChunk = Envelope<"text_completion", { text: string }>;
+export type Completion = Whole<CompletionChunk>;
+
+/** What sets the two kinds of completion apart. */
+interface Kind {
+  prefix: string;
+  whole: string;
+  piece: string;
+  message(reply: Chunk): object;
+  delta(chunk: Chunk, isFirst: boolean): object;
+}
+
+const CHAT: Kind = {
+  prefix: "chatcmpl",
+  whole: "chat.completion",
+  piece: "chat.completion.chunk",
+  message({ text, tool_calls }) {
+    const calls = tool_calls.map(({ index: _, ...call }) => call);
+    const said = calls.length ? { content: text || null, tool_calls: calls } : { content: text };
+    return { message: { role: "assistant", ...said } };
+  },
+  delta: ({ text, tool_calls }, isFirst) => ({
+    delta: { ...(isFirst && { role: "assistant" }), content: text, ...(tool_calls.length > 0 && { tool_calls }) },
+  }),
+};
+const TEXT: Kind = {
+  prefix: "cmpl",
+  whole: "text_completion",
+  piece: "text_completion",
+  message: ({ text }) => ({ text }),
+  delta: ({ text }) => ({ text }),
+};
+
+abstract class Endpoint<Request extends CommonRequest, Result, Piece> {
   constructor(
     private readonly modelName: string,
-    private readonly encode: (messages: readonly Message[]) => Promise<number[]>,
-    private readonly open: (prompt: number[], options: StreamOptions) => Promise<AsyncIterable<Chunk>>,
+    private readonly open: Open,
   ) {}
 
-  create(
-    request: ChatCompletionRequest & { stream: true },
-    options?: RequestOptions,
-  ): Promise<AsyncGenerator<ChatCompletionChunk>>;
-  create(request: ChatCompletionRequest & { stream?: false | null }, options?: RequestOptions): Promise<ChatCompletion>;
-  async create(request: ChatCompletionRequest, { signal }: RequestOptions = {}) {
-    const { messages, model: _, stream, stream_options, ...parameters } = request;
-    const prompt = await this.encode(messages);
-    const chunks = await this.open(prompt, { signal, ...generateOptions(parameters) });
-    const id = `chatcmpl-${crypto.randomUUID()}`;
-    const reply = { id, created: Math.floor(Date.now() / 1000), model: this.modelName };
-    return stream
-      ? streamed(reply, chunks, prompt.length, stream_options?.include_usage ?? false)
-      : collected(reply, chunks, prompt.length);
+  protected abstract split(request: Request): [Kind, Input, CommonRequest];
+
+  create(request: Request & { stream: true }, options?: RequestOptions): Promise<AsyncGenerator<Piece>>;
+  create(request: Request & { stream?: false | null }, options?: RequestOptions): Promise<Result>;
+  create(request: Request, options?: RequestOptions): Promise<Result | AsyncGenerator<Piece>>;
+  async create(request: Request, { signal }: RequestOptions = {}): Promise<unknown> {
+    const [kind, input, parameters] = this.split({ ...request });
+    const choices = new Choices();
+    const chunks = await choices.start(this.open, input, parameters, signal);
+    const head = {
+      id: `${kind.prefix}-${randomId(24)}`,
+      object: request.stream ? kind.piece : kind.whole,
+      created: Math.floor(Date.now() / 1000),
+      model: this.modelName,
+    };
+    const choice = (index: number, { logprobs, finish_reason }: Chunk, content: object) => ({
+      index,
+      ...content,
+      logprobs: request.logprobs ? { content: logprobs } : null,
+      finish_reason,
+    });
+
+    async function* streamed(withUsage: boolean) {
+      let current = -1;
+      for await (const [index, chunk] of chunks) {
+        const delta = choice(index, chunk, kind.delta(chunk, index > current));
+        current = index;
+        yield { ...head, choices: [delta], ...(withUsage && { usage: null }) };
+      }
+      if (withUsage) yield { ...head, choices: [], usage: choices.usage() };
+    }
+    if (request.stream) return streamed(Boolean(request.stream_options?.include_usage));
+
+    const replies: Chunk[][] = [];
+    for await (const [index, chunk] of chunks) {
+      replies[index] ??= [];
+      replies[index].push(chunk);
+    }
+    const whole = replies.map(joinChunks).map((reply, index) => choice(index, reply, kind.message(reply)));
+    return { ...head, choices: whole, usage: choices.usage() };
   }
 }
 
-/** Whatever is left that generation does not know, it refuses by name. */
-function generateOptions(parameters: Omit<ChatCompletionRequest, "messages">): GenerateOptions {
-  const given = Object.entries(parameters).filter(([name, value]) => value != null && value !== NEUTRAL[name]);
-  const { max_completion_tokens, ...options }: typeof parameters = Object.fromEntries(given);
-  const max_tokens = options.max_tokens ?? max_completion_tokens;
-  if (max_completion_tokens !== undefined && max_completion_tokens !== max_tokens) {
-    throw new KilnError("max_tokens and max_completion_tokens differ. Give one of them.");
+export class Completions extends Endpoint<ChatCompletionRequest, ChatCompletion, ChatCompletionChunk> {
+  protected split({ messages, ...parameters }: ChatCompletionRequest): [Kind, Input, CommonRequest] {
+    return [CHAT, { messages }, parameters];
   }
-  return { ...options, max_tokens };
 }
 
-async function collected(reply: Reply, chunks: AsyncIterable<Chunk>, promptTokens: number): Promise<ChatCompletion> {
-  let content = "";
-  let count = 0;
-  let finish_reason: Chunk["finish_reason"] = null;
-  for await (const chunk of chunks) {
-    content += chunk.text;
-    count += chunk.token_ids.length;
-    finish_reason = chunk.finish_reason;
+export class TextCompletions extends Endpoint<CompletionRequest, Completion, CompletionChunk> {
+  protected split({ prompt, ...parameters }: CompletionRequest): [Kind, Input, CommonRequest] {
+    return [TEXT, prompt, parameters];
   }
-  return {
-    ...reply,
-    object: "chat.completion",
-    choices: [{ index: 0, message: { role: "assistant", content }, logprobs: null, finish_reason }],
-    usage: usage(promptTokens, count),
-  };
-}
-
-async function* streamed(
-  reply: Reply,
-  chunks: AsyncIterable<Chunk>,
-  promptTokens: number,
-  includeUsage: boolean,
-): AsyncGenerator<ChatCompletionChunk> {
-  const common = { ...reply, object: "chat.completion.chunk", ...(includeUsage && { usage: null }) } as const;
-  let role: { role?: "assistant" } = { role: "assistant" };
-  let count = 0;
-  for await (const { text, token_ids, finish_reason } of chunks) {
-    count += token_ids.length;
-    yield { ...common, choices: [{ index: 0, delta: { ...role, content: text }, logprobs: null, finish_reason }] };
-    role = {};
-  }
-  if (includeUsage) yield { ...common, choices: [], usage: usage(promptTokens, count) };
-}
-
-function usage(prompt_tokens: number, completion_tokens: number): Usage {
-  return { prompt_tokens, completion_tokens, total_tokens: prompt_tokens + completion_tokens };
 }

@@ -25,7 +25,10 @@ export type { ModelDescription } from "./loader.ts";
 export type { Model, StreamOptions } from "./model.ts";
 export type { KernelTime } from "./profile.ts";
 export type { ModelTemplate } from "./prompts.ts";
+export type { ToolCall } from "./structured/calls.ts";
+export type { ResponseFormat, Tool } from "./structured/shape.ts";
 export type { Chunk, GenerateOptions, Message } from "./text/generation.ts";
+export type { Logprobs } from "./text/vocabulary.ts";
 export type { Outcome } from "./tuning/tuner.ts";
 
 const worker = spawned();

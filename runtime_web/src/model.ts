@@ -1,13 +1,13 @@
 /** The public face of a loaded artifact. */
 
 import type { ModelInfo } from "./backend.ts";
-import { Completions } from "./completions.ts";
+import { Completions, TextCompletions } from "./completions.ts";
 import type { Connection } from "./connection.ts";
 import { disposed } from "./errors.ts";
 import type { KernelTime } from "./profile.ts";
 import { droppable, unlessAborted } from "./promises.ts";
 import { type ModelTemplate, modelTemplate, type TemplateTraits } from "./prompts.ts";
-import type { Chunk, GenerateOptions, TokenIds } from "./text/generation.ts";
+import type { Chunk, GenerateOptions, Input, TokenIds } from "./text/generation.ts";
 
 export interface StreamOptions extends GenerateOptions {
   /** Aborting it stops the work, and the stream throws its reason. */
@@ -16,6 +16,7 @@ export interface StreamOptions extends GenerateOptions {
 
 export class Model {
   readonly chat: { completions: Completions };
+  readonly completions: TextCompletions;
   readonly template: ModelTemplate;
   readonly #connection: Connection;
   readonly #state: { info: ModelInfo };
@@ -27,7 +28,8 @@ export class Model {
   constructor(connection: Connection, state: { info: ModelInfo }, traits: TemplateTraits) {
     [this.#connection, this.#state] = [connection, state];
     this.template = modelTemplate(traits, (method, args) => this.#call("template", method, args));
-    this.chat = { completions: new Completions(this.info.name, this.template.encode, this.#open.bind(this)) };
+    this.chat = { completions: new Completions(this.info.name, this.#open.bind(this)) };
+    this.completions = new TextCompletions(this.info.name, this.#open.bind(this));
   }
 
   /** It may name another device after one was lost. */
@@ -42,7 +44,7 @@ export class Model {
 
   /** Continues a prompt, one chunk for each token. Special tokens written in the text count as tokens. */
   async *generate(textOrIds: string | TokenIds, options: StreamOptions = {}): AsyncGenerator<Chunk> {
-    yield* await this.#open(textOrIds, options);
+    yield* (await this.#open(textOrIds, options)).chunks;
   }
 
   /** The next token's logits after each position. */
@@ -93,10 +95,11 @@ export class Model {
   readonly #call: Connection["call"] = (method, ...args) =>
     this.#disposed ? Promise.reject(disposed()) : this.#connection.call(method, ...args);
 
-  async #open(textOrIds: string | TokenIds, { signal, ...options }: StreamOptions): Promise<AsyncGenerator<Chunk>> {
+  async #open(input: Input, { signal, ...options }: StreamOptions) {
     signal?.throwIfAborted();
     const interrupt = this.#interrupt.signal;
-    return this.#reply(await this.#call("open", textOrIds, options), interrupt, signal);
+    const { stream, promptTokens } = await this.#call("open", input, options);
+    return { promptTokens, chunks: this.#reply(stream, interrupt, signal) };
   }
 
   async *#reply(stream: number, interrupt: AbortSignal, signal?: AbortSignal): AsyncGenerator<Chunk> {
@@ -110,7 +113,7 @@ export class Model {
       }
     } catch (error) {
       if (!interrupt.aborted || error !== interrupt.reason) throw error;
-      yield { text: "", token_ids: [], finish_reason: "abort", logprobs: [], tool_calls: [] } as never;
+      yield { text: "", token_ids: [], finish_reason: "abort", logprobs: [], tool_calls: [] };
     }
   }
 

@@ -1,5 +1,5 @@
 /**
- * Starts workers and imports the grammar library, wherever kilnlm.js has ended up.
+ * Starts workers and imports the optional parts, wherever kilnlm.js has ended up.
  *
  * The bundle is its own worker script: one file to host and to fetch, and the two sides cannot differ in version.
  * Bundlers take `new URL(file, import.meta.url)` as a request to copy that file as it is, under a name of their own.
@@ -19,10 +19,12 @@ export interface Port {
   close(): void;
 }
 
-interface Scripts {
-  runtime: string;
-  grammar: string;
+interface Parts {
+  structured: typeof import("./structured.ts").default;
+  xgrammar: typeof import("@mlc-ai/web-xgrammar");
 }
+
+type Scripts = Record<"runtime" | keyof Parts, string>;
 
 interface NodePort {
   postMessage(message: unknown): void;
@@ -66,11 +68,12 @@ export function spawned(): { role: Role; port: Port } | undefined {
   return role && { role, port: threads ? nodePort(threads.parentPort) : webPort(self as unknown as Worker) };
 }
 
-export async function importGrammarLibrary(): Promise<typeof import("@mlc-ai/web-xgrammar")> {
+/** Imports one of the files beside kilnlm.js that most pages never need. */
+export async function importPart<Name extends keyof Parts>(name: Name): Promise<Parts[Name]> {
   try {
-    return (await import(scripts().grammar)).default;
+    return (await import(scripts()[name])).default;
   } catch (cause) {
-    throw new DownloadError(`Cannot load xgrammar.js, which structured output needs: ${messageOf(cause)}`, { cause });
+    throw new DownloadError(`Cannot load ${name}.js, which tools and schemas need: ${messageOf(cause)}`, { cause });
   }
 }
 
@@ -84,7 +87,8 @@ function scripts(): Scripts {
   return (
     assignment() ?? {
       runtime: new URL("./kilnlm.js", import.meta.url).href,
-      grammar: new URL("./xgrammar.js", import.meta.url).href,
+      structured: new URL("./structured.js", import.meta.url).href,
+      xgrammar: new URL("./xgrammar.js", import.meta.url).href,
     }
   );
 }

@@ -10,13 +10,13 @@ const generator = new Generator(manifest, tokenizer, template, source);
 const pieces = [];
 for (const reply of replies) {
   source.reply = reply;
-  const chunks = await collect(generator.generate([0], { max_tokens: reply.length, ignore_eos: true }));
+  const chunks = await collect((await generator.open([0], { max_tokens: reply.length, ignore_eos: true })).chunks);
   pieces.push(chunks.map((chunk) => chunk.text));
 }
 console.log(
   JSON.stringify({
     texts: texts.map((text) => generator.encodePrompt(text)),
-    chats: chats.map((messages) => generator.encodeChat(messages)),
+    chats: chats.map((messages) => generator.template.encode(messages)),
     replies: pieces,
     sources: sources.map((text) => {
       const { template } = new Generator(manifest, tokenizer, text, source);

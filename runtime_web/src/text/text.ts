@@ -9,11 +9,12 @@ const LAST_REPLACEMENT = /\ufffd$/;
 /** Decodes each token behind the few before it, so that the cost of a token does not grow with the text. */
 export class TextStream {
   readonly #tokenizer: Tokenizer;
-  #context: number[] = [];
+  #context: number[];
   #pending: number[] = [];
 
-  constructor(tokenizer: Tokenizer) {
+  constructor(tokenizer: Tokenizer, after: number[] = []) {
     this.#tokenizer = tokenizer;
+    this.#context = after;
   }
 
   /** The text that this token settles, which may be none. */
@@ -40,25 +41,62 @@ export class TextStream {
   }
 }
 
-/** Lets text through up to the first stop string, and holds back an ending that may grow into one. */
+/** The longest ending of the text that starts some stop string. */
+interface State {
+  length: number;
+  next: Map<string, State>;
+  shorter?: State;
+  stopLength?: number;
+}
+
+/**
+ * Lets text through up to the stop string that ends first, and holds back an ending that may grow into one.
+ * It is Aho and Corasick's automaton, so a character costs the same however many and long the strings are.
+ */
 export class StopStrings {
-  readonly #stops: readonly string[];
+  readonly #root: State = { length: 0, next: new Map() };
+  #state = this.#root;
   #held = "";
   found = false;
 
   constructor(stops: readonly string[]) {
-    this.#stops = stops;
+    for (const stop of stops) {
+      let state = this.#root;
+      for (const character of stop) {
+        const longer = state.next.get(character) ?? { length: state.length + character.length, next: new Map() };
+        state.next.set(character, longer);
+        state = longer;
+      }
+      state.stopLength = stop.length;
+    }
+    const queue = [this.#root];
+    for (const state of queue) {
+      for (const [character, longer] of state.next) {
+        longer.shorter = this.#step(state.shorter, character);
+        longer.stopLength ??= longer.shorter.stopLength;
+        queue.push(longer);
+      }
+    }
   }
 
   push(piece: string, last: boolean): string {
     const text = this.#held + piece;
-    let starts = this.#stops.map((stop) => text.indexOf(stop)).filter((at) => at >= 0);
-    this.found = starts.length > 0;
-    if (!this.found && !last) {
-      starts = [...Array(text.length).keys()].filter((at) => this.#stops.some((s) => s.startsWith(text.slice(at))));
+    let end = this.#held.length;
+    for (const character of piece) {
+      end += character.length;
+      this.#state = this.#step(this.#state, character);
+      if (this.#state.stopLength) {
+        this.found = true;
+        return text.slice(0, end - this.#state.stopLength);
+      }
     }
-    const end = Math.min(text.length, ...starts);
+    if (!last) end -= this.#state.length;
     this.#held = text.slice(end);
     return text.slice(0, end);
+  }
+
+  #step(state: State | undefined, character: string): State {
+    while (state && !state.next.has(character)) state = state.shorter;
+    return state?.next.get(character) ?? this.#root;
   }
 }

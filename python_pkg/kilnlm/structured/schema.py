@@ -1,0 +1,178 @@
+"""Checks a JSON Schema, and rewrites it so that whatever llguidance makes of it is valid under the original."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NoReturn
+from urllib.parse import unquote
+
+from kilnlm.errors import KilnError
+
+Schema = dict[str, Any]
+
+MAX_CHARACTERS = 100_000
+MAX_NESTING = 64
+MAX_REFERENCES = 200
+MAX_LEAST = 10_000
+
+# llguidance cannot count much further.
+_LONGEST_STRING = 10**9
+_EXACT_INTEGERS = 2**53
+_BRANCHES = ("anyOf", "oneOf", "allOf")
+_UNSUPPORTED = re.compile(
+    r"not|if|then|else|(min|max)?[cC]ontains|uniqueItems|propertyNames|dependent(Required|Schemas)|dependencies"
+    r"|unevaluated(Items|Properties)|\$(dynamic|recursive)Ref"
+)
+_SHAPES: dict[str, type] = dict.fromkeys([*_BRANCHES, "prefixItems", "required", "enum"], list)
+_SHAPES |= {"properties": dict, "patternProperties": dict, "$ref": str, "pattern": str, "format": str}
+# llguidance lets any year have 29 February, and any minute a 60th second.
+_LEAP_YEAR = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00"
+_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_DATE = f"({_YEAR}-(02-([01].|2[0-8])|(0[^2]|1.)-..)|({_LEAP_YEAR})-02-29)"
+_TIME = "..:..:[0-5].*"
+_FORMAT_PATTERNS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}T{_TIME}$"}
+
+
+def plain_copy(value: Any, where: str) -> Any:
+    """A copy of a JSON value that is within the limits of size and nesting."""
+    level, count = [value], 0
+    for _ in range(MAX_NESTING + 1):
+        nested = [item.values() if isinstance(item, dict) else item for item in level if _nests(item)]
+        count += sum(map(len, nested))
+        level = [item for items in nested for item in items] if count <= MAX_CHARACTERS else []
+    if nested:
+        raise KilnError(f"{where} is nested more than {MAX_NESTING} deep.")
+    try:
+        text = (
+            json.dumps(value, ensure_ascii=False, allow_nan=False, separators=",:") if count <= MAX_CHARACTERS else ""
+        )
+        text.encode()
+    except (TypeError, ValueError) as error:
+        raise KilnError(f"{where} is not JSON: {error}.") from error
+    if not 0 < len(text) <= MAX_CHARACTERS:
+        raise KilnError(f"{where} is longer than {MAX_CHARACTERS} characters.")
+    return json.loads(text)
+
+
+def refuse(where: str, reason: str) -> NoReturn:
+    raise KilnError(f"{where} cannot be enforced: {reason}.")
+
+
+def enforceable(schema: Schema, where: str) -> Schema:
+    root: Schema = plain_copy(schema, where)
+    targets: dict[str, Any] = {}
+    nodes, seen = [root], {id(root)}
+    for node in nodes:
+        _check_keywords(node, where)
+        children = list(_children(node))
+        if "$ref" in node:
+            children.append(targets.setdefault(node["$ref"], _resolve(root, node["$ref"], where)))
+        for child in children:
+            if not isinstance(child, dict | bool):
+                refuse(where, "a schema must be an object, true or false")
+            if isinstance(child, dict) and id(child) not in seen:
+                seen.add(id(child))
+                nodes.append(child)
+    if len(targets) > MAX_REFERENCES:
+        refuse(where, f"'$ref' names more than {MAX_REFERENCES} places")
+    if targets and any("$id" in node for node in nodes[1:]):
+        refuse(where, "'$id' below the root changes what '$ref' means")
+    closable = not any(map(_combines_objects, nodes))
+    for node in nodes:
+        if closable and _lists_its_properties(node):
+            node.setdefault("type", "object")
+            node.setdefault("additionalProperties", False)
+        if node.get("format") in _FORMAT_PATTERNS:
+            node["allOf"] = [*node.get("allOf", []), {"pattern": _FORMAT_PATTERNS[node["format"]]}]
+    _check_finite(targets, where)
+    return root
+
+
+def _check_keywords(node: Schema, where: str) -> None:
+    if node.get("uniqueItems") is False:
+        del node["uniqueItems"]
+    if isinstance(node.get("maxLength"), int):
+        node["maxLength"] = min(node["maxLength"], _LONGEST_STRING)
+    for name, value in node.items():
+        if _UNSUPPORTED.fullmatch(name):
+            refuse(where, f"'{name}' is not supported")
+        if not isinstance(value, _SHAPES.get(name, object)):
+            refuse(where, f"'{name}' has the wrong type")
+        if name in ("minItems", "minLength") and isinstance(value, int) and value > MAX_LEAST:
+            refuse(where, f"'{name}' is over {MAX_LEAST}")
+        # Each of the rest is something that llguidance accepts and gets wrong.
+        if name in ("const", "enum") and _has_long_integer(value):
+            refuse(where, f"'{name}' holds an integer beyond 2^53")
+        if name == "minProperties" and value not in (0, 1):
+            refuse(where, "'minProperties' is over 1, and a key might repeat")
+        if name == "pattern" and re.search(r"\[:\^?[a-z]+:\]", value):
+            refuse(where, "'pattern' has a POSIX class")
+    if not all(isinstance(name, str) for name in node.get("required", [])):
+        refuse(where, "'required' has the wrong type")
+
+
+def _children(node: Schema) -> Iterator[Any]:
+    for name in ("properties", "patternProperties"):
+        yield from node.get(name, {}).values()
+    for name in (*_BRANCHES, "prefixItems"):
+        yield from node.get(name, [])
+    for name in ("items", "additionalItems", "additionalProperties"):
+        if name in node:
+            # Before 2020, `items` could be a list.
+            yield from node[name] if name == "items" and isinstance(node[name], list) else [node[name]]
+
+
+def _resolve(root: Schema, reference: str, where: str) -> Any:
+    start, *steps = reference.split("/")
+    target: Any = root if start == "#" else None
+    for step in steps:
+        members = {str(at): item for at, item in enumerate(target)} if isinstance(target, list) else target
+        target = members.get(unquote(step).replace("~1", "/").replace("~0", "~")) if isinstance(members, dict) else None
+    if target is None:
+        refuse(where, f"'$ref' to {reference[:100]} names no place in this schema")
+    return target
+
+
+def _check_finite(targets: dict[str, Any], where: str) -> None:
+    """A schema that must always hold itself would have the model write until the context is full."""
+    finite: set[str] = set()
+
+    def ends(node: Any) -> bool:
+        if not isinstance(node, dict):
+            return True
+        needed = list(node.get("allOf", []))
+        if node.get("type") == "object":
+            needed += [node.get("properties", {}).get(name) for name in node.get("required", [])]
+        if node.get("type") == "array" and node.get("minItems"):
+            needed += node.get("prefixItems", [node.get("items")])[:1]
+        choices = [node[name] for name in ("anyOf", "oneOf") if node.get(name)]
+        known = "$ref" not in node or node["$ref"] in finite
+        return known and all(map(ends, needed)) and all(any(map(ends, choice)) for choice in choices)
+
+    while found := {name for name, target in targets.items() if name not in finite and ends(target)}:
+        finite |= found
+    if len(finite) < len(targets):
+        refuse(where, f"'$ref' to {min(targets.keys() - finite)[:100]} recurs without end")
+
+
+def _combines_objects(node: Schema) -> bool:
+    """Whether several schemas judge one object, so that shutting properties out of one would change the verdict."""
+    parts = node.keys() & {"$ref", "anyOf", "oneOf", "allOf", "const", "enum"}
+    own = node.keys() & {"properties", "required", "patternProperties", "additionalProperties", "minProperties"}
+    return len(parts) + bool(own) > 1 or len(node.get("allOf", [])) > 1 or "oneOf" in node
+
+
+def _lists_its_properties(node: Schema) -> bool:
+    """Small models run on if they may invent properties, so they may only where the schema asks for it."""
+    listed = node.get("properties", {}).keys()
+    return bool(listed) and listed >= set(node.get("required", [])) and "patternProperties" not in node
+
+
+def _has_long_integer(value: Any) -> bool:
+    if _nests(value):
+        return any(map(_has_long_integer, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) >= _EXACT_INTEGERS
+
+
+def _nests(value: object) -> bool:
+    return isinstance(value, dict | list | tuple)
