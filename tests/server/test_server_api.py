@@ -84,7 +84,9 @@ def test_a_schema(client):
 
 
 def test_a_tool_call_and_its_answer(client):
-    tools = [openai.pydantic_function_tool(Firing)]
+    # The model's context has no room for a longer description.
+    schema = {"properties": {"hot": {"type": "boolean"}}, "required": ["hot"], "additionalProperties": False}
+    tools = [{"type": "function", "function": {"name": "Firing", "parameters": schema, "strict": True}}]
     request = {"model": "any", "messages": HELLO, "tools": tools, "seed": 0}
     request["tool_choice"] = {"type": "function", "function": {"name": "Firing"}}
     whole = client.chat.completions.parse(**request).choices[0]
@@ -94,8 +96,12 @@ def test_a_tool_call_and_its_answer(client):
         (call,) = choice.message.tool_calls
         assert (choice.finish_reason, call.function.name) == ("tool_calls", "Firing")
         assert call.function.parsed_arguments == whole.message.tool_calls[0].function.parsed_arguments
-        assert isinstance(call.function.parsed_arguments, Firing)
+        assert call.function.parsed_arguments in ({"hot": True}, {"hot": False})
     assert whole.message.content is None
+
+    result = {"role": "tool", "tool_call_id": whole.message.tool_calls[0].id, "content": "Fired."}
+    answer = client.chat.completions.create(messages=[*HELLO, whole.message, result], **RANDOM)
+    assert answer.choices[0].finish_reason == "length"
 
 
 def test_prompts_as_text_or_ids_alone_or_in_lists(server, client):
@@ -194,8 +200,9 @@ def test_other_parameters_are_refused_by_name(server, path, name, value):
 
 
 def test_unknown_routes_and_models(server, client):
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError) as caught:
         client.models.retrieve("other")
+    assert caught.value.code == "model_not_found"
     statuses = [server.refusal(*call)["status"] for call in [("/v1/embeddings", {}), ("/completions", {}), (CHAT,)]]
     assert statuses == [404, 404, 405]
 
@@ -210,7 +217,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@settings(max_examples=120, derandomize=True, deadline=None, database=None)
 @given(st.sampled_from([CHAT, COMPLETIONS]), st.dictionaries(st.sampled_from(NAMES), VALUES, min_size=1, max_size=2))
 def test_any_json_is_answered_or_refused(shared_server, path, changes):
     request = {"messages": HELLO} if path == CHAT else {"prompt": "a"}

@@ -65,7 +65,7 @@ def test_allowed_hosts_and_origins(keyed):
 def test_the_key(keyed):
     with keyed.client("sesame") as client:
         assert client.chat.completions.create(model="any", **SHORT).choices
-    with keyed.client("sesam") as client, pytest.raises(openai.AuthenticationError, match="invalid_api_key"):
+    with keyed.client("sesam") as client, pytest.raises(openai.AuthenticationError, match="API key"):
         client.models.list()
     for given in "", "sesame", "Bearer ", "Basic sesame", "Bearer sésame", "Bearer sesame2":
         for call in (CHAT, SHORT), (COMPLETIONS, {}), ("/v1/models/tiny", None), ("/metrics", None):

@@ -10,6 +10,8 @@ from kilnlm.server.errors import ApiError, Json
 MAX_BYTES = 4 * 2**20
 MAX_NESTING = 100
 MAX_SECONDS = 60
+# Parsed in less time than it takes to hand to a thread.
+QUICK_BYTES = 2**14
 
 
 async def read_body(request: Request) -> Json:
@@ -25,7 +27,7 @@ async def read_body(request: Request) -> Json:
                     raise too_large
     except TimeoutError:
         raise ApiError(408, f"The request's body took over {MAX_SECONDS} seconds to arrive.") from None
-    return await asyncio.to_thread(_parse, data)
+    return _parse(data) if len(data) < QUICK_BYTES else await asyncio.to_thread(_parse, data)
 
 
 def _parse(data: bytearray) -> Json:
