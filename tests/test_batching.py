@@ -36,7 +36,7 @@ def artifact(checkpoint):
 
 @pytest.fixture
 def model(artifact):
-    with kilnlm.load(artifact("cpu"), threads=1, cache_mb=100) as model:
+    with kilnlm.load(artifact("cpu"), threads=1, cache_mb=100, speculate=False) as model:
         yield model
 
 
@@ -63,7 +63,7 @@ def test_batching_sharing_and_preemption_change_no_logit(artifact, device, monke
     rng = np.random.default_rng(0)
     stem = rng.integers(256, size=70).tolist()
     prompts = [stem[:shared] + rng.integers(256, size=3).tolist() for shared in (70, 45, 0, 64, 20, 70)]
-    with kilnlm.load(artifact(device), device=device, portable=True, threads=1) as model:
+    with kilnlm.load(artifact(device), device=device, portable=True, threads=1, speculate=False) as model:
         with monkeypatch.context() as patch:
             steps = watch_steps(model, patch)
             streams = [model.generate(each, max_tokens=70, seed=seed, **OPTIONS) for seed, each in enumerate(prompts)]
@@ -78,7 +78,7 @@ def test_batching_sharing_and_preemption_change_no_logit(artifact, device, monke
             alone = model.logits(prompt + reply.token_ids)
             for position in range(len(prompt) - 1, len(alone) - 1):
                 error = min(np.abs(row - alone[position]).max() for at, row in seen if at == position)
-                assert error < 0.002 * np.abs(alone).max()
+                assert error <= (0 if device == "cpu" else 0.002 * np.abs(alone).max())
 
 
 def test_a_batch_gives_what_each_stream_gives_alone(model):

@@ -68,7 +68,18 @@ class HashDevice:
         return lambda: data
 
 
-def make_engine(windows, asynchronous=False, contexts=1, **limits):
+class RandomGuesses:
+    """With three tokens to choose from, a third of them are right."""
+
+    def __init__(self):
+        self._rng = random.Random(0)
+        self.observe = self.reset = lambda *_: None
+
+    def propose(self, job, room):
+        return self._rng.choices(range(VOCABULARY), k=self._rng.randint(0, room))
+
+
+def make_engine(windows, asynchronous=False, contexts=1, speculator=None, **limits):
     """`windows` are by the half of a page table's entry that the layers use."""
     limits = (
         state_layout(BATCH, 32 * CONTEXT) | {"page_size": PAGE, "pages": CONTEXT // PAGE, "max_outputs": 5} | limits
@@ -82,7 +93,7 @@ def make_engine(windows, asynchronous=False, contexts=1, **limits):
         "buffers": {half: {"bytes": size, "page_bytes": 1, "sliding": bool(half)} for half, size in sizes.items()},
         "stages": dict.fromkeys(("layers", "head", "sample", "copy"), programs),
     }
-    return Engine(described, HashDevice(limits, windows, asynchronous), VOCABULARY), limits
+    return Engine(described, HashDevice(limits, windows, asynchronous), VOCABULARY, speculator), limits
 
 
 def draws(engine, prompt, count):
@@ -90,13 +101,13 @@ def draws(engine, prompt, count):
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
-@pytest.mark.parametrize("contexts", [1, 3])
+@pytest.mark.parametrize(("contexts", "readers"), [(1, 8), (3, 8), (1, 1)])
 @pytest.mark.parametrize(
     ("windows", "limits"),
     [({0: CONTEXT}, {}), ({0: CONTEXT, 1: 6}, {}), ({1: 9}, {}), ({0: CONTEXT}, {"rope_switch": 21})],
 )
-def test_random_traffic_gets_what_it_would_get_alone(windows, limits, contexts, asynchronous):
-    engine, limits = make_engine(windows, asynchronous, contexts, **limits)
+def test_random_traffic_gets_what_it_would_get_alone(windows, limits, contexts, readers, asynchronous):
+    engine, limits = make_engine(windows, asynchronous, contexts, RandomGuesses(), **limits)
     rng, history = random.Random(0), [[0]]
 
     def start():
@@ -108,7 +119,7 @@ def test_random_traffic_gets_what_it_would_get_alone(windows, limits, contexts, 
         history.append(prompt + (expected := alone(limits, windows, prompt, count)))
         return draws(engine, prompt, count), [*expected, None]
 
-    streams = [start() for _ in range(8)]
+    streams = [start() for _ in range(readers)]
     for _ in range(1500):
         index, event = rng.randrange(len(streams)), rng.randrange(200)
         stream, expected = streams[index]
@@ -126,7 +137,7 @@ def test_random_traffic_gets_what_it_would_get_alone(windows, limits, contexts, 
         stream.close()
     load = engine.load()
     assert (load.running, load.waiting, load.pages_in_use) == (0, 0, 0)
-    assert load.cached_tokens > 0
+    assert load.cached_tokens > 0 and (readers > 1 or load.accepted_tokens > 0)
 
 
 def rows_for(engine, prompt):

@@ -93,18 +93,14 @@ def lower_decoder(
     context: int,
     operators: type[Operators],
     programs: Mapping[plan.Stage, Sequence[Bounds]],
-    sequences: int = 1,
 ) -> tuple[plan.Plan, Resources]:
     """A plan with every stage built for each of its bounds. The target fills in the kernels."""
-    resources, cached = Resources(), sequences * -(-context // PAGE) * PAGE
-    layout = state_layout(programs["layers"][-1].rows, cached, spec.vocab_size)
+    resources, layout = Resources(), state_layout(programs["layers"][-1].rows, context, spec.vocab_size)
     if spec.window and spec.window >= context:
         spec = replace(spec, window=None)
     if spec.window and spec.sliding_layers:
         layout["window"] = spec.window
-        layout["window_pages"] = min(sequences * window_pages(spec.window, layout["max_tokens"]), layout["pages"])
-        if sequences > 1:
-            layout["window_pages"] = layout["pages"]
+        layout["window_pages"] = min(window_pages(spec.window, layout["max_tokens"]), layout["pages"])
     layout["max_pages"] = min(operators.max_cache_bytes // (2 * heads_of(spec).page_halves), 2 ** (plan.PAGE_BITS - 1))
     only_slides = spec.window and len(spec.sliding_layers) == spec.layers
     if layout["window_pages" if only_slides else "pages"] > layout["max_pages"]:

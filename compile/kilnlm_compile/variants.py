@@ -78,12 +78,12 @@ def product_variant(
 
 
 def attention_variant(
-    name: str, heads: Heads, template: Template, *, splits: int = 1, rows: int = 1, needs: Sequence[str] = ()
+    name: str, heads: Heads, template: Template, *, splits: int = 1, rows: int = 1, merger: type[Merge] = Merge
 ) -> Variant:
     """Over the roles `queries`, `cache` and `out`. Splits of the context are merged, for up to `rows` tokens."""
     roles = {role: role for role in ("queries", "cache", "out")}
     if splits == 1:
-        return Variant(name, [Step(template, roles)], needs)
-    merge = Merge(heads, splits)
+        return Variant(name, [Step(template, roles)])
+    merge = merger(heads, splits)
     steps = [Step(template, roles | {"out": "partial"}), Step(merge, {"partial": "partial", "out": "out"})]
-    return Variant(name, steps, needs, {"partial": rows * heads.queries * splits * merge.record})
+    return Variant(name, steps, (), {"partial": rows * heads.queries * splits * merge.record})

@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 
 from kilnlm.devices.base import Device
 from kilnlm.errors import KilnError
-from kilnlm.jobs import Generation, Job, Scoring
+from kilnlm.jobs import Generation, Job, Logits
 from kilnlm.plan import Plan
 from kilnlm.sampling import Draw, Request
 from kilnlm.scheduler import Totals
+from kilnlm.speculation import Speculator
 from kilnlm.steps import Stepper
 
 if TYPE_CHECKING:
@@ -36,9 +37,9 @@ class Load(Totals):
 
 
 class Engine:
-    def __init__(self, plan: Plan, device: Device, vocab_size: int) -> None:
-        self.device, self.vocab_size = device, vocab_size
-        self._stepper = Stepper(plan, device, vocab_size)
+    def __init__(self, plan: Plan, device: Device, vocab_size: int, speculator: Speculator | None = None) -> None:
+        self.device, self.vocab_size, self._speculator = device, vocab_size, speculator
+        self._stepper = Stepper(plan, device, vocab_size, speculator)
         self._scheduler = self._stepper.scheduler
         self._changed = threading.Condition()
         # The thread that has the stepper, and how many want it for something other than a step.
@@ -94,19 +95,17 @@ class Engine:
                     break
                 yield job.unread.popleft()
 
-    def complete(self, job: Scoring) -> None:
+    def complete(self, job: Job) -> None:
         with self._running(job):
             self.work_until(job.is_ready)
 
-    async def complete_async(self, job: Scoring) -> None:
+    async def complete_async(self, job: Job) -> None:
         with self._running(job):
             await self.wait_for(job)
 
     def logits(self, tokens: Sequence[int], skip: int = 0) -> NDArray[np.float32]:
-        """One row for each position after the first `skip`, computed afresh whatever the cache holds."""
-        result = np.empty((len(tokens) - skip, self.vocab_size), np.float32)
-        self.complete(Scoring(tokens, skip, lambda first, rows: np.copyto(result[first - skip :][: len(rows)], rows)))
-        return result
+        self.complete(job := Logits(tokens, skip, self.vocab_size))
+        return job.rows
 
     def last_logits(self) -> NDArray[np.float32]:
         """What the latest step's first output sampled from."""
@@ -130,6 +129,8 @@ class Engine:
     def reset(self) -> None:
         with self._claimed():
             self._stepper.restart(forget=True)
+            if self._speculator:
+                self._speculator.reset()
 
     def close(self) -> None:
         with self._claimed():
@@ -141,6 +142,8 @@ class Engine:
             self._stepper.restart(forget=True)
             if was_open:
                 self.device.close()
+            if self._speculator:
+                self._speculator.close()
 
     def check_open(self) -> None:
         if self._closed:

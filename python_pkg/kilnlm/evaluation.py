@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator
 from typing import NotRequired, TypedDict
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kilnlm.artifact import TOKENIZER_FILE
 from kilnlm.corpus import cut_chunks
 from kilnlm.errors import KilnError
 from kilnlm.model import Model
-from kilnlm.scoring import log_softmax
 
 # The shortest chunk whose second half has a token to predict.
 MIN_CHUNK = 3
@@ -59,10 +59,17 @@ def _score_tokens(model: Model, chunk: list[int], reference: Model | None) -> It
     first = len(chunk) // 2
     logits = [each.engine.logits(chunk[:-1], first) for each in (model, reference) if each]
     for index, token in enumerate(chunk[first + 1 :]):
-        ours = log_softmax(logits[0][index])
+        ours = _log_softmax(logits[0][index])
         if reference:
-            theirs = log_softmax(logits[1][index])
+            theirs = _log_softmax(logits[1][index])
             divergence = (np.exp(theirs) * (theirs - ours)).sum()
             yield -ours[token], -theirs[token], divergence, float(ours.argmax() == theirs.argmax())
         else:
             yield (-ours[token],)
+
+
+def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
+    shifted = logits.astype(np.float64)
+    shifted -= shifted.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    return shifted

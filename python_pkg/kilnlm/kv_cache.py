@@ -148,8 +148,8 @@ class Lease:
         return True
 
     def record(self, tokens: list[int]) -> None:
-        """Offer what has been computed to other sequences. A last token below zero is not known yet."""
-        size, end = self._cache.page_size, min(self.length, len(tokens) - (tokens[-1] < 0))
+        """Offer what has been computed to other sequences. Tokens below zero are not known yet."""
+        size, end = self._cache.page_size, self.length - (self.length > 0 and tokens[self.length - 1] < 0)
         for index in range(self._recorded // size, -(-end // size)):
             content = tokens[index * size : min(index * size + size, end)]
             for span in self.spans:

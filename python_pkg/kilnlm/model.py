@@ -1,7 +1,9 @@
 """The public face of a loaded artifact."""
 
+import json
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
@@ -12,8 +14,9 @@ from kilnlm.devices import open_device
 from kilnlm.engine import Engine
 from kilnlm.errors import KilnError
 from kilnlm.generation import Chunk, Generator, TokenIds
+from kilnlm.jobs import Scoring
 from kilnlm.options import GenerateOptions
-from kilnlm.scoring import LogprobsJob
+from kilnlm.speculation import DraftModel, Speculator
 from kilnlm.stream import Stream, read_together
 from kilnlm.template_files import artifact_templates
 
@@ -44,12 +47,12 @@ class Model:
 
     def score(self, token_ids: TokenIds, top: int = 0) -> list[Any]:
         """The log-probability of each token after the first, and of the `top` likeliest in its place."""
-        job = LogprobsJob(self.generator.check_ids(token_ids), top)
+        job = Scoring(self.generator.check_ids(token_ids), top, self.engine.vocab_size)
         self.engine.complete(job)
         return list(map(self.generator.describe, job.draws))
 
     async def score_async(self, token_ids: TokenIds, top: int = 0) -> list[Any]:
-        job = LogprobsJob(self.generator.check_ids(token_ids), top)
+        job = Scoring(self.generator.check_ids(token_ids), top, self.engine.vocab_size)
         await self.engine.complete_async(job)
         return list(map(self.generator.describe, job.draws))
 
@@ -89,23 +92,42 @@ def load(
     portable: bool = False,
     cache_mb: float | None = None,
     chat_template: str | os.PathLike[str] | None = None,
+    speculate: bool | None = None,
+    draft: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Open the folder that `kilnlm compile` wrote.
 
     `threads` is for the `cpu` device. `portable` makes a GPU take the portable kernels, unchecked and untimed.
     `cache_mb` is the room for the tokens of all requests together, which is never less than one context.
     `chat_template` replaces the model's own: a name, or a Jinja file.
+    `speculate` guesses ahead from the text so far, and is on for the CPU. A `draft` is a smaller model to guess with.
     """
+    if draft is not None and speculate is False:
+        raise KilnError("A draft model was given, but speculation is turned off.")
     artifact = Artifact.open(path)
     manifest, templates = artifact_templates(artifact, chat_template)
-    tokenizer_json = _read(artifact, TOKENIZER_FILE)
-    opened, plan = open_device(artifact, device, threads, portable, cache_mb)
-    try:
-        engine = Engine(plan, opened, manifest["spec"]["vocab_size"])
-        return Model(artifact, engine, Generator(manifest, tokenizer_json, templates))
-    except BaseException:
-        opened.close()
-        raise
+    generator = Generator(manifest, _read(artifact, TOKENIZER_FILE), templates)
+    smaller = None if draft is None else _draft_for(artifact, Artifact.open(draft))
+    with ExitStack() as resources:
+        opened, plan = open_device(artifact, device, threads, portable, cache_mb)
+        resources.callback(opened.close)
+        # Only on the CPU does checking a draft give the very bits that plain decoding would.
+        speculator = Speculator() if speculate or (speculate is None and opened.name == "cpu") else None
+        if smaller:
+            its_device, its_plan = open_device(smaller, opened.name, threads, portable)
+            resources.callback(its_device.close)
+            its_engine = Engine(its_plan, its_device, smaller.manifest["spec"]["vocab_size"])
+            speculator = Speculator(DraftModel(its_engine, smaller.manifest["context_length"]))
+        model = Model(artifact, Engine(plan, opened, manifest["spec"]["vocab_size"], speculator), generator)
+        resources.pop_all()
+    return model
+
+
+def _draft_for(artifact: Artifact, draft: Artifact) -> Artifact:
+    ours, theirs = (json.loads(_read(each, TOKENIZER_FILE))["model"]["vocab"] for each in (artifact, draft))
+    if ours != theirs:
+        raise KilnError(f"{draft.folder} cannot draft for {artifact.folder}: their tokenizers have different tokens.")
+    return draft
 
 
 def _read(artifact: Artifact, name: str) -> str:

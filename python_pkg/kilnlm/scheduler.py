@@ -1,10 +1,11 @@
 """Decides which tokens of which jobs make up each step."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kilnlm.jobs import Generation, Job
+from kilnlm.jobs import Generation, Job, Scoring
 from kilnlm.kv_cache import KvCache, Lease
 from kilnlm.pages import common_prefix
 from kilnlm.plan import StateLayout
@@ -22,6 +23,8 @@ class Run(NamedTuple):
     lease: Lease
     start: int
     end: int
+    draft: Sequence[int] = ()
+    """Guesses at the tokens from `end` on."""
 
 
 @dataclass
@@ -30,6 +33,8 @@ class Totals:
     cached_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Scheduler:
@@ -58,6 +63,11 @@ class Scheduler:
                 runs.append(Run(job, lease, lease.length, lease.length + counts[job]))
         return runs
 
+    def room_for_draft(self, job: Generation) -> int:
+        """A draft may not outrun the request, nor cross to where keys are rotated differently."""
+        longest = job.longest - 1 if self._is_long(job) else min(job.longest - 1, self._rope_switch)
+        return min(longest - len(job.tokens), self._max_jobs - 1, self._max_tokens - 1)
+
     def tidy(self) -> None:
         """Take in the jobs that have come, and free those that have ended."""
         while self.arrivals:
@@ -72,7 +82,7 @@ class Scheduler:
         self.jobs = list(dict.fromkeys(job for job in self.jobs if job not in self.arrivals))
         for job in self.jobs:
             job.lease = None
-            while job.tokens[-1] < 0:
+            while job.tokens and job.tokens[-1] < 0:
                 job.tokens.pop()
         self.cache.release_all(forget)
         self._full = False
@@ -91,9 +101,7 @@ class Scheduler:
                 return
             if job.lease:
                 continue
-            # The last token is always computed, for its logits.
-            reusable = job.tokens[:-1] if isinstance(job, Generation) else []
-            match = self.cache.match(reusable, long := self._is_long(job))
+            match = self.cache.match(reusable := job.reusable(), long := self._is_long(job))
             coming = (
                 common_prefix(reusable, other.tokens) - max(match.length, lease.length)
                 for other, lease in running
@@ -116,6 +124,10 @@ class Scheduler:
     def _share_out(self, running: list[tuple[Job, Lease]]) -> dict[Job, int]:
         """Decoding goes first, then the shortest prompts, but half of the room is kept for the oldest."""
         counts = {job: len(job.tokens) - lease.length for job, lease in running}
+        spare_outputs = self._max_jobs - len(counts)
+        for job in (job for job, count in counts.items() if count and isinstance(job, Scoring)):
+            counts[job] = min(counts[job], 1 + spare_outputs)
+            spare_outputs -= counts[job] - 1
         prompts = [job for job, count in counts.items() if count > 1]
         if prompts:
             decoding = len(counts) - len(prompts)

@@ -1,6 +1,7 @@
 """Runs the scheduler's steps on a device. One thread at a time may call it."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,22 +10,31 @@ from numpy.typing import NDArray
 from kilnlm import plan as layout
 from kilnlm.devices.base import Call, Device
 from kilnlm.errors import KilnError
-from kilnlm.jobs import Generation, Job, Scoring
+from kilnlm.jobs import Generation, Job, Logits, Scoring
 from kilnlm.kv_cache import KvCache
 from kilnlm.plan import Plan, Stage
 from kilnlm.scheduler import Run, Scheduler
+from kilnlm.speculation import Speculator
 from kilnlm.state import HostState
 
 
+class _Outputs(NamedTuple):
+    """One job's, in a step."""
+
+    job: Generation | Scoring
+    first: int
+    positions: range
+    draft: Sequence[int]
+
+
 class _Submitted(NamedTuple):
-    outputs: list[tuple[Generation, int]]
-    """Whose draw each is, and for which position."""
+    outputs: list[_Outputs]
     sampled: Callable[[], bytes]
 
 
 class Stepper:
-    def __init__(self, plan: Plan, device: Device, vocab_size: int) -> None:
-        self._plan, self._device, self._vocab_size = plan, device, vocab_size
+    def __init__(self, plan: Plan, device: Device, vocab_size: int, speculator: Speculator | None) -> None:
+        self._plan, self._device, self._vocab_size, self._speculator = plan, device, vocab_size, speculator
         self._state = HostState(plan["state"])
         self.scheduler = Scheduler(plan["state"], KvCache(plan, self._copy_page))
         self._in_flight: _Submitted | None = None
@@ -33,9 +43,12 @@ class Stepper:
     def step(self) -> None:
         """On a GPU, a step is queued before the last one is read, and takes its tokens from the device."""
         try:
-            if self._in_flight and any(job.sampler.needs_last_token for job, _ in self._in_flight.outputs):
+            if self._in_flight and any(each.job.sampler.needs_last_token for each in self._in_flight.outputs):
                 self._finish(None)
             runs = self.scheduler.next_step()
+            if self._speculator and len(runs) == 1 and _takes_drafts(runs[0]):
+                self._speculate(self._speculator, runs[0])
+                return
             self._finish(self._submit(runs) if runs else None)
             if not self._device.asynchronous:
                 self._finish(None)
@@ -59,40 +72,55 @@ class Stepper:
         data = self._device.read(layout.LOGITS, 4 * rows * self._plan["logits_stride"])()
         return np.frombuffer(data, np.float32).reshape(rows, -1)[:, : self._vocab_size]
 
+    def _speculate(self, speculator: Speculator, run: Run) -> None:
+        job, lease = run.job, run.lease
+        assert isinstance(job, Generation)
+        self._finish(None)
+        if job.ended:
+            return
+        draft = speculator.propose(job, self.scheduler.room_for_draft(job))
+        draft = draft if lease.grow(1 + len(draft)) else []
+        started = time.perf_counter()
+        self._in_flight = self._submit([run._replace(draft=draft)])
+        self._finish(None)
+        accepted = len(job.tokens) - run.end - 1
+        lease.length += accepted
+        self.scheduler.totals.drafted_tokens += len(draft)
+        self.scheduler.totals.accepted_tokens += accepted
+        speculator.observe(len(draft), accepted, time.perf_counter() - started)
+
     def _submit(self, runs: list[Run]) -> _Submitted:
         state, page_size = self._state, self.scheduler.cache.page_size
-        records: list[int] = []
-        outputs: list[tuple[Generation, int]] = []
+        records, sources, outputs = list[int](), list[int](), list[_Outputs]()
         state.clear_lists()
-        for job, lease, start, end in runs:
-            table = state.add_list(lease.table[: -(-end // page_size)])
-            for position in range(start, end):
-                records += job.tokens[position], position, table, lease.long
-            if isinstance(job, Generation) and end == len(job.tokens):
-                state.outputs[len(outputs), layout.OUTPUT_TOKEN] = len(records) // layout.TOKEN_WORDS - 1
-                outputs.append((job, end))
+        for job, lease, start, end, draft in runs:
+            if isinstance(job, Generation | Scoring) and (positions := job.outputs(start, end + len(draft))):
+                outputs.append(_Outputs(job, len(sources), positions, draft))
+                sources += [len(records) // layout.TOKEN_WORDS - start + position for position in positions]
+            table = state.add_list(lease.table[: -(-(end + len(draft)) // page_size)])
+            for position, token in enumerate([*job.tokens[start:end], *draft], start):
+                records += token, position, table, lease.long
         state.tokens.reshape(-1)[: len(records)] = records
-        for output, (job, _) in enumerate(outputs):
-            job.sampler.write(state, output)
+        state.outputs[: len(sources), layout.OUTPUT_TOKEN] = sources
+        for each in outputs:
+            each.job.write(state, each.first, each.positions, each.draft)
         rows = len(records) // layout.TOKEN_WORDS
-        calls = [self._call("layers", rows, max(run.end for run in runs))]
-        if outputs:
-            calls += self._call("head", len(outputs)), self._call("sample", len(outputs))
-        state.words[layout.TOKEN_COUNT], state.words[layout.OUTPUT_COUNT] = rows, len(outputs)
+        calls = [self._call("layers", rows, max(run.end + len(run.draft) for run in runs))]
+        if sources:
+            calls += self._call("head", len(sources)), self._call("sample", len(sources))
+        state.words[layout.TOKEN_COUNT], state.words[layout.OUTPUT_COUNT] = rows, len(sources)
         self._device.submit(state.used(), calls)
         # Even with no output, so that the host stays at most one step ahead.
-        words = max((job.sampler.result_words * len(outputs) for job, _ in outputs), default=1)
+        words = max((each.job.sampler.result_words * len(sources) for each in outputs), default=1)
         submitted = _Submitted(outputs, self._device.read(layout.SAMPLED, 4 * words))
 
         row = 0
-        for job, lease, start, end in runs:
+        for job, lease, start, end, _ in runs:
             lease.length = end
             lease.record(job.tokens)
-            if isinstance(job, Scoring):
-                self._score(job, range(max(start, job.skip), end), row - start)
+            if isinstance(job, Logits):
+                self._fill_logits(job, range(max(start, job.skip), end), row - start)
             row += end - start
-        for output, (job, _) in enumerate(outputs):
-            job.tokens.append(-1 - output)
         return submitted
 
     def _finish(self, following: _Submitted | None) -> None:
@@ -100,24 +128,22 @@ class Stepper:
         if earlier is None:
             return
         sampled = np.frombuffer(earlier.sampled(), np.int32)
-        for output, (job, position) in enumerate(earlier.outputs):
+        for job, first, positions, draft in earlier.outputs:
             if not job.ended:
                 self._accepting = job
                 try:
-                    job.accept(sampled, output, position)
+                    self.scheduler.totals.generated_tokens += job.accept(sampled, first, positions, draft)
                 except KilnError as error:
                     job.fail(error)
                 self._accepting = None
-                self.scheduler.totals.generated_tokens += 1
 
-    def _score(self, job: Scoring, positions: range, first_row: int) -> None:
+    def _fill_logits(self, job: Logits, positions: range, first_row: int) -> None:
         for first in positions[:: len(self._state.outputs)]:
             some = range(first, min(first + len(self._state.outputs), positions.stop))
             self._state.outputs[: len(some), layout.OUTPUT_TOKEN] = [first_row + position for position in some]
             self._state.words[layout.OUTPUT_COUNT] = len(some)
             self._device.submit(self._state.used(), [self._call("head", len(some))])
-            job.receive(first, self.read_logits(len(some)))
-            job.skip = some.stop
+            job.rows[first - job.skip : some.stop - job.skip] = self.read_logits(len(some))
         if positions.stop == len(job.tokens):
             job.ended = True
 
@@ -130,3 +156,8 @@ class Stepper:
             if rows <= program["max_rows"] and context <= program["max_context"]:
                 return Call(stage, index, rows)
         raise KilnError(f"This model's plan cannot run {rows} tokens at a context of {context}.")
+
+
+def _takes_drafts(run: Run) -> bool:
+    job = run.job
+    return isinstance(job, Generation) and job.sampler.takes_drafts and run.start + 1 == run.end == len(job.tokens)

@@ -1,5 +1,6 @@
 """The tokens to calibrate on: the user's text, or what a plainly rounded copy of the model writes for itself."""
 
+import math
 import tempfile
 from collections.abc import Iterable
 from contextlib import closing
@@ -7,14 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from kilnlm import plan
 from kilnlm.artifact import TEMPLATE_FILE, TOKENIZER_FILE
 from kilnlm.corpus import cut_chunks
-from kilnlm.devices.base import Call
 from kilnlm.devices.cpu import CpuDevice, choose_library
+from kilnlm.engine import Engine
 from kilnlm.errors import KilnError
-from kilnlm.sampling import Request, Sampler, Sampling
-from kilnlm.state import HostState, pages_in_order
+from kilnlm.kv_cache import enlarge_cache
+from kilnlm.sampling import Request, Sampling
 from kilnlm.template import ChatTemplate
 from kilnlm.tokenizer import Tokenizer
 from kilnlm_compile import progress
@@ -42,45 +42,36 @@ def user_texts(text: str, spec: Spec, tokenizer: TokenizerExport) -> list[list[i
 
 
 def written_texts(spec: Spec, weights: Weights, tokenizer: TokenizerExport, draft: Iterable[Tensor]) -> list[list[int]]:
-    """All the texts grow together, a position at a time, so each step is one batch."""
-    from kilnlm_compile.targets.cpu import build_lockstep
+    from kilnlm_compile.targets.cpu import build
 
-    texts, length = _prompts(tokenizer), text_length(spec)
+    length = text_length(spec)
     try:
-        program, files = build_lockstep(spec, weights, len(texts), length)
-        library = choose_library(program)["file"]
+        plan, files = build(spec, weights, length, None)
+        library = choose_library(plan)["file"]
     except KilnError as error:
         remedy = "Give --calibration-text, or --no-calibrate."
         raise KilnError(f"The model cannot run here to write its calibration text. {error} {remedy}") from error
+    enlarge_cache(plan, math.inf)
     tensors = {name: values.reshape(-1).view(np.uint8) for name, values in draft}
-
-    state, count = HostState(program["state"]), len(texts)
-    state.words[[plan.TOKEN_COUNT, plan.OUTPUT_COUNT]] = count
-    state.tokens[:, plan.TOKEN_PAGE_TABLE] = list(
-        map(state.add_list, np.split(pages_in_order(program["state"]), count))
-    )
-    state.outputs[:count, plan.OUTPUT_TOKEN] = range(count)
-    for index in range(count):
-        request = Request(texts[index], Sampling(seed=index, temperature=TEMPERATURE), length)
-        Sampler(request, spec.vocab_size).write(state, index)
+    texts = [prompt[:length] for prompt in _prompts(tokenizer)]
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, Path(library).name)
         path.write_bytes(files[library])
         with (
-            closing(CpuDevice(program, tensors.__getitem__, path)) as device,
-            progress.bar("Writing calibration text", count * (length - 1), " tokens") as bar,
+            closing(Engine(plan, CpuDevice(plan, tensors.__getitem__, path), spec.vocab_size)) as engine,
+            progress.bar("Writing calibration text", sum(length - len(text) for text in texts), " tokens") as bar,
         ):
-            for position in range(length - 1):
-                state.tokens[:, plan.TOKEN_ID] = [text[position] for text in texts]
-                state.tokens[:, plan.TOKEN_POSITION] = position
-                device.submit(state.used(), [Call(stage, 0, count) for stage in ("layers", "head", "sample")])
-                sampled = np.frombuffer(device.read(plan.SAMPLED, 4 * count)(), np.int32).tolist()
-                for text, token in zip(texts, sampled, strict=True):
-                    if len(text) == position + 1:
-                        text.append(token)
-                bar.update(count)
-    return [text[:length] for text in texts]
+            growing = [
+                (text, engine.generate(Request(text, Sampling(seed, TEMPERATURE), length - len(text))))
+                for seed, text in enumerate(texts)
+            ]
+            # Read in turn, so that they share their steps.
+            while growing := [(text, draws) for text, draws in growing if len(text) < length]:
+                for text, draws in growing:
+                    text.append(next(draws).token)
+                bar.update(len(growing))
+    return texts
 
 
 def _prompts(export: TokenizerExport) -> list[list[int]]:

@@ -10,10 +10,10 @@ from tvm import tirx
 
 from kilnlm import plan
 from kilnlm.devices.native import RUN, SERVE
-from kilnlm_compile.decoder import STAGES, lower_decoder
+from kilnlm_compile.decoder import lower_decoder
 from kilnlm_compile.graph import Kernel, Resources
 from kilnlm_compile.kernels.builder import Template
-from kilnlm_compile.kernels.cpu.attention import Attention
+from kilnlm_compile.kernels.cpu.attention import PARTS, Attention, MergeParts
 from kilnlm_compile.kernels.cpu.builder import CpuBuilder
 from kilnlm_compile.kernels.cpu.isa import ISAS, Isa
 from kilnlm_compile.kernels.cpu.matmul import MatMul, Prepare, prepared_words
@@ -27,9 +27,8 @@ from kilnlm_compile.weights import Weights
 
 BATCH = 256
 ATTENTION_TOKENS = 16
-# Past this context, there are too few KV heads to keep every core busy.
-SHORT_CONTEXT = 128
-SPLITS = 8
+# Past this context, a step of few tokens has too few KV heads to keep every core busy.
+SHORT_CONTEXT, FEW_TOKENS = 128, 16
 
 
 class CpuOperators(Operators):
@@ -46,10 +45,9 @@ class CpuOperators(Operators):
         return [product_variant("cpu", work, partial(MatMul, single=self.bounds.rows == 1), prepare=prepare)]
 
     def attention_variants(self, heads: Heads) -> list[Variant]:
-        if self.bounds.rows > 1:
-            return [attention_variant("cpu", heads, Attention(heads, ATTENTION_TOKENS, shared=self.shared))]
-        splits = 1 if self.bounds.context <= SHORT_CONTEXT else SPLITS
-        return [attention_variant("cpu", heads, Attention(heads, splits=splits), splits=splits)]
+        rows, split = self.bounds.rows, self.bounds.rows <= FEW_TOKENS and self.bounds.context > SHORT_CONTEXT
+        template = Attention(heads, min(rows, ATTENTION_TOKENS), split, self.shared)
+        return [attention_variant("cpu", heads, template, splits=PARTS if split else 1, rows=rows, merger=MergeParts)]
 
 
 class _Alone(CpuOperators):
@@ -59,30 +57,7 @@ class _Alone(CpuOperators):
 def build(
     spec: Spec, weights: Weights, context: int, platforms: Sequence[str] | None
 ) -> tuple[plan.Plan, dict[str, bytes]]:
-    return _link(*lower(spec, weights, context), choose_platforms(platforms))
-
-
-def lower(spec: Spec, weights: Weights, context: int, shared: bool = True) -> tuple[plan.Plan, Resources]:
-    programs: dict[plan.Stage, list[Bounds]] = {
-        "layers": [Bounds(1, SHORT_CONTEXT), Bounds(1, context), Bounds(BATCH, context)],
-        "head": [Bounds(1, context), Bounds(MAX_OUTPUTS, context)],
-        "sample": [Bounds(MAX_OUTPUTS, context)],
-    }
-    return lower_decoder(spec, weights, context, CpuOperators if shared else _Alone, programs)
-
-
-def build_lockstep(spec: Spec, weights: Weights, sequences: int, length: int) -> tuple[plan.Plan, dict[str, bytes]]:
-    """A plan for this machine, whose steps take one token from each of several sequences."""
-
-    class Lockstep(CpuOperators):
-        def attention_variants(self, heads: Heads) -> list[Variant]:
-            return [attention_variant("cpu", heads, Attention(heads))]
-
-    programs = {stage: [Bounds(sequences, length)] for stage in STAGES}
-    return _link(*lower_decoder(spec, weights, length, Lockstep, programs, sequences), choose_platforms(None))
-
-
-def _link(result: plan.Plan, resources: Resources, chosen: Sequence[Platform]) -> tuple[plan.Plan, dict[str, bytes]]:
+    (result, resources), chosen = lower(spec, weights, context), choose_platforms(platforms)
     kernels = {name: kernel for kernel, name in resources.kernels.items()}
     result["libraries"], files = [], {}
     for platform, isa in ((each, isa) for each in chosen for isa in ISAS if isa.architecture == each.architecture):
@@ -90,6 +65,20 @@ def _link(result: plan.Plan, resources: Resources, chosen: Sequence[Platform]) -
         result["libraries"].append(library)
         files[library["file"]] = code
     return result, files
+
+
+def lower(spec: Spec, weights: Weights, context: int, shared: bool = True) -> tuple[plan.Plan, Resources]:
+    programs: dict[plan.Stage, list[Bounds]] = {
+        "layers": [
+            Bounds(1, SHORT_CONTEXT),
+            Bounds(1, context),
+            *[Bounds(FEW_TOKENS, context)] * shared,
+            Bounds(BATCH, context),
+        ],
+        "head": [Bounds(1, context), Bounds(MAX_OUTPUTS, context)],
+        "sample": [Bounds(MAX_OUTPUTS, context)],
+    }
+    return lower_decoder(spec, weights, context, CpuOperators if shared else _Alone, programs)
 
 
 def build_library(

@@ -1,6 +1,11 @@
-"""Online-softmax attention over the paged cache, a page at a time."""
+"""Online-softmax attention over the paged cache, a page at a time.
+
+Pages are dealt out in turn to eight parts, each with a softmax of its own, and the parts are folded together in order.
+Every form does just that, whether or not it gives the parts to different threads, so all give the same bits.
+"""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from operator import add
 
@@ -15,6 +20,7 @@ from kilnlm_compile.kernels.vectors import (
     ceil_div,
     greatest,
     join,
+    lane,
     lane_indices,
     least,
     select,
@@ -22,10 +28,12 @@ from kilnlm_compile.kernels.vectors import (
     split_index,
 )
 
+PARTS = 8
+
 
 @dataclass(frozen=True)
 class Attention:
-    """A unit of work is one KV head, one of `splits` parts of the context, and a run of one sequence's tokens.
+    """A unit of work is one KV head, a run of one sequence's tokens and, if `split`, one of the parts.
 
     A run stays within a block of `tokens`. There is a unit for each token, and those that start no run do nothing.
     A run's rows are every query head of the group for every token, so each key is read once for all of them. Both
@@ -34,7 +42,7 @@ class Attention:
 
     heads: Heads
     tokens: int = 1
-    splits: int = 1
+    split: bool = False
     shared: bool = False
     """Whether steps hold many sequences, so that runs of one token deserve code of their own."""
 
@@ -44,13 +52,13 @@ class Attention:
 
     @property
     def grid(self) -> tuple[int, int]:
-        return self.heads.kv * self.splits * self.tokens, self.tokens
+        return self.heads.kv * (PARTS if self.split else 1) * self.tokens, self.tokens
 
     def emit(self, k: CpuBuilder) -> None:
-        state, (part, offset) = State(k), map(k.let, split_index(k.group, self.tokens))
+        state, (unit, offset) = State(k), map(k.let, split_index(k.group, self.tokens))
         first = k.let(k.block * self.tokens + offset)
         if self.tokens == 1:
-            self._emit_run(k, part, first, first + 1, 1)
+            self._emit_run(k, unit, first, first + 1, 1)
             return
         limit, table = k.let(least((k.block + 1) * self.tokens, state.rows("layers"))), state.page_table
         with k.when(first < limit), k.when(tirx.any(offset == 0, table(greatest(first - 1, 0)) != table(first))):
@@ -59,14 +67,14 @@ class Attention:
                 end.value = token + 1
             if self.shared:
                 with k.when(end.value == first + 1):
-                    self._emit_run(k, part, first, first + 1, 1)
+                    self._emit_run(k, unit, first, first + 1, 1)
             with k.when(not self.shared or end.value > first + 1):
-                self._emit_run(k, part, first, end.value, self.tokens)
+                self._emit_run(k, unit, first, end.value, self.tokens)
 
-    def _emit_run(self, k: CpuBuilder, part: Expr, first: Expr, end: Expr, most_tokens: int) -> None:
+    def _emit_run(self, k: CpuBuilder, unit: Expr, first: Expr, end: Expr, most_tokens: int) -> None:
         heads, state, dim = self.heads, State(k), self.heads.dim
         cache, queries, out = k.memory("cache", "float16"), k.memory("queries", "float32"), k.memory("out", "float32")
-        kv_head, split = map(k.let, split_index(part, self.splits))
+        kv_head, own_part = map(k.let, split_index(unit, PARTS if self.split else 1))
 
         # Six rows by two vectors fill 16 registers, and twice the rows fill 32.
         most_rows, tallest = most_tokens * heads.group, k.isa.registers * 3 // 8
@@ -76,6 +84,7 @@ class Attention:
         bands = k.let(ceil_div(rows, band))
         mine, sums, shares = k.scratch(capacity * dim), k.scratch(capacity * dim), k.scratch(band * PAGE)
         tops, fades, weights = k.scratch(capacity), k.scratch(band), k.scratch(capacity * k.lanes)
+        totals = None if self.split else _Totals(k, capacity, dim)
 
         def locate(row: Expr) -> tuple[Expr, Expr]:
             """A row's token and head. Rows that only pad a band repeat the last."""
@@ -86,43 +95,92 @@ class Attention:
             token, head = locate(row)
             # Not a plain copy, which LLVM would turn into a call to `memcpy`.
             mine.store(row * dim, greatest(queries.load((token * heads.queries + head) * dim, dim), -HUGE))
-            sums.clear(row * dim, dim)
-            weights.clear(row * k.lanes, k.lanes)
-            tops[row] = -HUGE
+            if totals:
+                totals.clear(row)
 
         table, length = k.let(state.page_table(first)), k.let(state.position(end - 1) + 1)
-        first_page, end_page = chunk_range(k, heads, length, PAGE, tokens=most_tokens, split=split, splits=self.splits)
-        with k.loop(first_page, end_page) as index, k.loop(bands) as band_index:
-            page, top_row = k.let(state.page(heads, table, index)), k.let(band_index * band)
-            next_page = k.let(state.page(heads, table, least(index + 1, end_page - 1)))
-            ahead = k.let(heads.keys_at(next_page, kv_head) - heads.keys_at(page, kv_head))
-            product = _Product(k, cache, band, ahead if most_tokens == 1 else None)
-            product.run(mine, top_row * dim, dim, k.let(heads.keys_at(page, kv_head)), PAGE, shares, 0, None)
+        first_page, end_page = chunk_range(k, heads, length, PAGE, tokens=most_tokens)
+        with nullcontext(own_part) if self.split else k.loop(least(end_page, PARTS)) as part:
+            with k.loop(bands * band) as row:
+                sums.clear(row * dim, dim)
+                weights.clear(row * k.lanes, k.lanes)
+                tops[row] = -HUGE
+            turns = (k.let(ceil_div(limit - part, PARTS)) for limit in (first_page, end_page))
+            with k.loop(*turns) as turn, k.loop(bands) as band_index:
+                index, top_row = k.let(turn * PARTS + part), k.let(band_index * band)
+                page = k.let(state.page(heads, table, index))
+                following = select(index + PARTS < end_page, index + PARTS, least(part + 1, end_page - 1))
+                ahead = k.let(
+                    heads.keys_at(state.page(heads, table, following), kv_head) - heads.keys_at(page, kv_head)
+                )
+                product = _Product(k, cache, band, ahead if most_tokens == 1 else None)
+                product.run(mine, top_row * dim, dim, k.let(heads.keys_at(page, kv_head)), PAGE, shares, 0, None)
 
-            with k.loop(band) as offset:
-                row = k.let(top_row + offset)
-                visible = k.let(state.position(locate(row)[0]) + 1 - index * PAGE)
-                scores = k.let(score_of(k, heads, shares.load(offset * PAGE, PAGE), lane_indices(PAGE), visible))
-                top = k.let(greatest(k.across_lanes(greatest, scores), tops[row]))
-                share = k.let(select(scores > -HUGE, k.exp2(scores - top), 0.0))
-                fade = k.let(k.exp2(tops[row] - top))
-                shares.store(offset * PAGE, share)
-                tops[row], fades[offset] = top, fade
-                weight = weights.load(row * k.lanes, k.lanes) * fade + k.across_lanes(add, share, down_to=k.lanes)
-                weights.store(row * k.lanes, weight)
+                with k.loop(band) as offset:
+                    row = k.let(top_row + offset)
+                    visible = k.let(state.position(locate(row)[0]) + 1 - index * PAGE)
+                    scores = k.let(score_of(k, heads, shares.load(offset * PAGE, PAGE), lane_indices(PAGE), visible))
+                    top = k.let(greatest(k.across_lanes(greatest, scores), tops[row]))
+                    share = k.let(select(scores > -HUGE, k.exp2(scores - top), 0.0))
+                    fade = k.let(k.exp2(tops[row] - top))
+                    shares.store(offset * PAGE, share)
+                    tops[row], fades[offset] = top, fade
+                    weight = weights.load(row * k.lanes, k.lanes) * fade + k.across_lanes(add, share, down_to=k.lanes)
+                    weights.store(row * k.lanes, weight)
 
-            values_at = k.let(heads.values_at(page, kv_head))
-            product.run(shares, 0, PAGE, values_at, dim, sums, k.let(top_row * dim), fades.__getitem__)
+                values_at = k.let(heads.values_at(page, kv_head))
+                product.run(shares, 0, PAGE, values_at, dim, sums, k.let(top_row * dim), fades.__getitem__)
 
-        with k.loop(rows) as row:
-            token, head = locate(row)
-            weight = k.across_lanes(add, weights.load(row * k.lanes, k.lanes))
-            if self.splits == 1:
-                out.store((token * heads.queries + head) * dim, sums.load(row * dim, dim) * (1.0 / weight))
-            else:
-                record = k.let(Merge(heads, self.splits).record_at(token, head, split))
-                out.store(record, sums.load(row * dim, dim))
-                out.store(record + dim, join([tops[row], weight]))
+            with k.loop(rows) as row:
+                weight = k.across_lanes(add, weights.load(row * k.lanes, k.lanes))
+                if totals:
+                    totals.add(row, sums, row * dim, tops[row], weight)
+                else:
+                    record = k.let(MergeParts(heads).record_at(*locate(row), part))
+                    out.store(record, sums.load(row * dim, dim))
+                    out.store(record + dim, join([tops[row], weight]))
+
+        if totals:
+            with k.loop(rows) as row:
+                token, head = locate(row)
+                totals.store(row, out, (token * heads.queries + head) * dim)
+
+
+@dataclass(frozen=True)
+class MergeParts(Merge):
+    splits: int = PARTS
+
+    def emit(self, k: CpuBuilder) -> None:  # type: ignore[override]
+        partial, dim, totals = k.memory("partial", "float32"), self.heads.dim, _Totals(k, 1, self.heads.dim)
+        totals.clear(0)
+        with k.loop(PARTS) as part:
+            record = k.let(self.record_at(k.block, k.group, part))
+            totals.add(0, partial, record, partial[record + dim], partial[record + dim + 1])
+        totals.store(0, k.memory("out", "float32"), (k.block * self.heads.queries + k.group) * dim)
+
+
+class _Totals:
+    """For each row, the parts that have been folded together. One that saw no key changes nothing."""
+
+    def __init__(self, k: CpuBuilder, rows: int, dim: int) -> None:
+        self._k, self._dim = k, dim
+        self._sums, self._tops, self._weights = k.scratch(rows * dim), k.scratch(rows), k.scratch(rows)
+
+    def clear(self, row: Expr) -> None:
+        self._sums.clear(row * self._dim, self._dim)
+        self._tops[row], self._weights[row] = -HUGE, -0.0
+
+    def add(self, row: Expr, sums: Memory, at: Expr, top: Expr, weight: Expr) -> None:
+        k, common = self._k, self._k.let(greatest(top, self._tops[row]))
+        fades = k.let(k.exp2(join([self._tops[row], top]) - common))
+        old, new = k.let(lane(fades, 0)), k.let(lane(fades, 1))
+        self._sums.store(
+            row * self._dim, self._sums.load(row * self._dim, self._dim) * old + sums.load(at, self._dim) * new
+        )
+        self._tops[row], self._weights[row] = common, self._weights[row] * old + weight * new
+
+    def store(self, row: Expr, out: Memory, at: Expr) -> None:
+        out.store(at, self._sums.load(row * self._dim, self._dim) * (1.0 / self._weights[row]))
 
 
 @dataclass(frozen=True)
