@@ -40,20 +40,30 @@ class HashDevice implements Device {
   #sampled = 0;
   #reads = 0;
 
-  submit(words: Int32Array, [layers, , sample]: Call[]): void {
+  submit(words: Int32Array, calls: Call[]): void {
+    const [layers, sample] = ["layers", "sample"].map((name) => calls.find((call) => call.launches[0].kernel === name));
     const token = (row: number) => words.subarray(state.tokens_at + 4 * row);
-    for (let row = 0; row < layers.rows; row++) {
+    for (let row = 0; row < (layers?.rows ?? 0); row++) {
       const [id, position] = token(row);
       this.#cache[position] = id === -1 ? this.#sampled : id;
     }
-    const [row, seed] = words.subarray(state.outputs_at);
-    if (sample) this.#sampled = successor(this.#cache.slice(0, token(row)[1] + 1), seed);
-    this.batches.push(layers.rows);
+    if (layers) this.batches.push(layers.rows);
+    if (!sample) return;
+    const { 0: row, 1: seed, 17: maskAt } = words.subarray(state.outputs_at);
+    this.#sampled = successor(this.#cache.slice(0, token(row)[1] + 1), seed);
+    while (maskAt && !((words[maskAt + (this.#sampled >> 5)] >> this.#sampled) & 1))
+      this.#sampled = (this.#sampled + 1) % 1009;
   }
 
-  async read(): Promise<ArrayBuffer> {
+  async read(_: string, size: number): Promise<ArrayBuffer> {
     assert.ok(++this.#reads <= 2, "more reads in flight than staging buffers");
-    const { buffer } = Int32Array.of(this.#sampled);
+    const buffer = new ArrayBuffer(size);
+    new Int32Array(buffer)[0] = this.#sampled;
+    if (size > 4) {
+      // The details: a logit of 2 and a total of 5, and token 7 on top with a logit of 4.
+      new Float32Array(buffer, 4).set([0, 2, 5, ...Array(20).fill(0), 4]);
+      new Int32Array(buffer, 4)[3] = 7;
+    }
     await turn();
     this.#reads--;
     return buffer;
@@ -117,6 +127,35 @@ test("streams stay right however they interleave, reset or are abandoned", async
   for (let step = 0; step < 2000; step++) {
     if (random(20) === 0) await engine.reset();
     await Promise.all(Array.from({ length: 1 + random(2) }, () => advance(random(3))));
+  }
+});
+
+test("a constraint hears each token before the next mask, and a failing one ends only its stream", async () => {
+  const engine = new Engine(PLAN, new HashDevice(), 1009);
+  const accepted: number[] = [];
+  const constraint = {
+    accept: (token: number) => void accepted.push(token),
+    async mask() {
+      await turn();
+      if (accepted.length === 3) throw new Error("No token fits.");
+      return Int32Array.of(1 << (accepted.length + 10));
+    },
+  };
+  const request = { prompt: [1, 2], sampling: GREEDY, maxTokens: 9 };
+  assert.deepEqual(await collect(engine.generate({ ...request, constraint, stopIds: [12] })), [10, 11, 12]);
+  assert.deepEqual(accepted, [10, 11]);
+  await assert.rejects(collect(engine.generate({ ...request, constraint })), /No token fits/);
+  assert.deepEqual(
+    await collect(engine.generate({ ...request, prompt: [1, 2, 12, 5] })),
+    continuation([1, 2, 12, 5], 0, 9),
+  );
+});
+
+test("log-probabilities come with each draw", async () => {
+  const sampling = { ...GREEDY, logprobs: true, top_logprobs: 1 };
+  const draws = new Engine(PLAN, new HashDevice(), 1009).generate({ prompt: [1], sampling, maxTokens: 2 });
+  for (const token of continuation([1], 0, 2)) {
+    assert.deepEqual((await draws.next()).value, { token, logprob: -3, top: [[7, -1]] });
   }
 });
 

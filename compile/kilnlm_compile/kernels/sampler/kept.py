@@ -26,7 +26,7 @@ Stage = Iterator[Pass]
 
 
 class _Found(NamedTuple):
-    """What one turn adds up in each lane. Tokens are split at a pivot by their keys: logits, or nearness to the centre."""
+    """What a turn adds up in each lane. A pivot splits tokens by their keys: logits, or nearness to the centre."""
 
     sum: Cell
     """The weight of the keys from the pivot up. In ranking, how many tie at the pivot."""
