@@ -64,7 +64,7 @@ OTHER_STAGES = [
 # These put hundreds of tokens in order, which software adapters are slow at.
 RANKING = [
     WARM | {"tfs_z": 0.95},
-    {"temperature": 1.2, "mirostat": 1},
+    {"temperature": 0.6, "mirostat": 1},
     {"temperature": 0.8, "mirostat": 1, "mirostat_tau": 3, "top_k": 30, "in_flight": True},
 ]
 
@@ -132,7 +132,7 @@ def fill_row(rig, output, size, number, settings, sampled):
     sampler.write(rig.host, output, settings.get("target"))
 
     token, mu = reference.draw(edited, s, len(tokens) - 1, mu)
-    token, details = settings.get("target", token), {plan.DETAIL_MU: mu} if s.mirostat else {}
+    token, details = settings.get("target", token), {plan.DETAIL_MU: mu} if s.mirostat and s.temperature else {}
     if s.logprobs:
         total = np.logaddexp.reduce(logits.astype(np.float64))
         details |= {plan.DETAIL_LOGIT: logits[token], plan.DETAIL_LOG_TOTAL: total}
