@@ -34,10 +34,10 @@ def tail_free_count(logits, z):
 
 def mirostat_count(logits, mu, vocab_size):
     ranks = np.arange(1, min(len(logits), 100))
-    if not len(ranks) or logits[0] == logits[len(ranks)]:
-        return len(logits)
+    if not len(ranks):
+        return 1
     steps = np.log((ranks + 1) / ranks)
-    exponent = steps @ -np.diff(logits[:100]) / (steps @ steps)
+    exponent = max(steps @ -np.diff(logits[:100]) / (steps @ steps), np.float64(1e-9))
     with np.errstate(over="ignore"):
         return int(min(((exponent - 1) * 2**mu / (1 - vocab_size ** (1 - exponent))) ** (1 / exponent), vocab_size))
 

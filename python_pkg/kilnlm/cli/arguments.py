@@ -51,13 +51,28 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--chat-template", metavar="NAME|FILE", help="a name such as chatml, or a Jinja file (default: the model's own)"
     )
+    parser.add_argument(
+        "--speculate",
+        action=argparse.BooleanOptionalAction,
+        help="guess ahead from the text so far (default: on for the cpu)",
+    )
+    parser.add_argument("--draft", metavar="MODEL", help="a smaller model with the same tokens, to guess ahead with")
 
 
-def load_model(arguments: argparse.Namespace) -> "Model":
+def load_model(arguments: argparse.Namespace, cache_mb: float | None = None) -> "Model":
     from kilnlm import load
 
     folder = artifact_for(arguments.model, device=arguments.device)
-    return load(folder, arguments.device, arguments.threads, arguments.portable, chat_template=arguments.chat_template)
+    return load(
+        folder,
+        arguments.device,
+        arguments.threads,
+        arguments.portable,
+        cache_mb,
+        chat_template=arguments.chat_template,
+        speculate=arguments.speculate,
+        draft=arguments.draft and artifact_for(arguments.draft, device=arguments.device),
+    )
 
 
 def add_generation_arguments(parser: argparse.ArgumentParser) -> None:
