@@ -1,11 +1,10 @@
 """Online-softmax attention over the paged cache, a page at a time.
 
-Pages are dealt out in turn to eight parts, each with a softmax of its own, and the parts are folded together in order.
+Runs of pages are dealt out in turn to eight parts, each with a softmax of its own, which are folded together in order.
 Every form does just that, whether or not it gives the parts to different threads, so all give the same bits.
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from operator import add
 
@@ -18,6 +17,7 @@ from kilnlm_compile.kernels.vectors import (
     HUGE,
     Expr,
     ceil_div,
+    clamp,
     greatest,
     join,
     lane,
@@ -28,7 +28,7 @@ from kilnlm_compile.kernels.vectors import (
     split_index,
 )
 
-PARTS = 8
+PARTS, DEALT = 8, 4
 
 
 @dataclass(frozen=True)
@@ -100,16 +100,18 @@ class Attention:
 
         table, length = k.let(state.page_table(first)), k.let(state.position(end - 1) + 1)
         first_page, end_page = chunk_range(k, heads, length, PAGE, tokens=most_tokens)
-        with nullcontext(own_part) if self.split else k.loop(least(end_page, PARTS)) as part:
+        parts = k.let(_parts_for(length))
+        with k.loop(own_part, least(own_part + 1, parts)) if self.split else k.loop(parts) as part:
             with k.loop(bands * band) as row:
                 sums.clear(row * dim, dim)
                 weights.clear(row * k.lanes, k.lanes)
                 tops[row] = -HUGE
-            turns = (k.let(ceil_div(limit - part, PARTS)) for limit in (first_page, end_page))
+            turns = (k.let(_pages_before(limit, part)) for limit in (first_page, end_page))
             with k.loop(*turns) as turn, k.loop(bands) as band_index:
-                index, top_row = k.let(turn * PARTS + part), k.let(band_index * band)
+                index, top_row = k.let(_page_of(turn, part)), k.let(band_index * band)
                 page = k.let(state.page(heads, table, index))
-                following = select(index + PARTS < end_page, index + PARTS, least(part + 1, end_page - 1))
+                following = k.let(_page_of(turn + 1, part))
+                following = select(following < end_page, following, least((part + 1) * DEALT, end_page - 1))
                 ahead = k.let(
                     heads.keys_at(state.page(heads, table, following), kv_head) - heads.keys_at(page, kv_head)
                 )
@@ -146,6 +148,19 @@ class Attention:
                 totals.store(row, out, (token * heads.queries + head) * dim)
 
 
+def _parts_for(length: Expr) -> Expr:
+    return least(ceil_div(length, DEALT * PAGE), PARTS)
+
+
+def _page_of(turn: Expr, part: Expr) -> Expr:
+    return (turn // DEALT * PARTS + part) * DEALT + turn % DEALT
+
+
+def _pages_before(page: Expr, part: Expr) -> Expr:
+    """How many of them are dealt to this part."""
+    return page // (PARTS * DEALT) * DEALT + clamp(page % (PARTS * DEALT) - part * DEALT, 0, DEALT)
+
+
 @dataclass(frozen=True)
 class MergeParts(Merge):
     splits: int = PARTS
@@ -153,7 +168,7 @@ class MergeParts(Merge):
     def emit(self, k: CpuBuilder) -> None:  # type: ignore[override]
         partial, dim, totals = k.memory("partial", "float32"), self.heads.dim, _Totals(k, 1, self.heads.dim)
         totals.clear(0)
-        with k.loop(PARTS) as part:
+        with k.loop(_parts_for(State(k).position(k.block) + 1)) as part:
             record = k.let(self.record_at(k.block, k.group, part))
             totals.add(0, partial, record, partial[record + dim], partial[record + dim + 1])
         totals.store(0, k.memory("out", "float32"), (k.block * self.heads.queries + k.group) * dim)
