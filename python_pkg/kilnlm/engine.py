@@ -5,6 +5,7 @@ changes threads. An event loop must not block, so a thread steps on its behalf f
 """
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 
 from kilnlm.devices.base import Device
 from kilnlm.errors import KilnError
-from kilnlm.jobs import Generation, Job, Logits
+from kilnlm.jobs import MAX_UNREAD, Generation, Job, Logits
 from kilnlm.plan import Plan
 from kilnlm.sampling import Draw, Request
 from kilnlm.scheduler import Totals
@@ -24,6 +25,9 @@ from kilnlm.steps import Stepper
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
+
+# An event loop takes its time from the cores that compute, so a crowd of tasks gets tokens in bursts this far apart.
+BURST_SECONDS = 0.05
 
 
 @dataclass
@@ -47,6 +51,7 @@ class Engine:
         self._claims = 0
         self._awaited: set[Job] = set()
         self._driven = self._closed = False
+        self._next_burst = 0.0
 
     def start(self, job: Job) -> None:
         with self._changed:
@@ -186,10 +191,15 @@ class Engine:
     def _wake_tasks(self) -> None:
         """With one call for each event loop, however many of its streams are ready."""
         waiters: dict[AbstractEventLoop, list[Future[None]]] = {}
-        for job in [job for job in self._awaited if job.is_ready()]:
+        ready_jobs, now = [job for job in self._awaited if job.is_ready()], time.monotonic()
+        if len(self._awaited) > 1 and now < self._next_burst:
+            ready_jobs = [job for job in ready_jobs if job.ended or not job.woken or 2 * len(job.unread) > MAX_UNREAD]
+        else:
+            self._next_burst = now + BURST_SECONDS
+        for job in ready_jobs:
             if job.waiter:
                 waiters.setdefault(job.waiter.get_loop(), []).append(job.waiter)
-                job.waiter = None
+                job.waiter, job.woken = None, True
             if job.ended:
                 self._awaited.remove(job)
         for loop, ready in waiters.items():

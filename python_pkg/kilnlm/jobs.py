@@ -29,7 +29,7 @@ class Job:
         """How much of the prompt was in the cache, once that has been looked up."""
         self.unread = deque[Draw]()
         self.waiter: Future[None] | None = None
-        self.ended = self.paused = False
+        self.ended = self.paused = self.woken = False
         self.error: Exception | None = None
 
     def is_ready(self) -> bool:

@@ -52,9 +52,11 @@ class Model:
         return list(map(self.generator.describe, job.draws))
 
     async def score_async(self, token_ids: TokenIds, top: int = 0) -> list[Any]:
+        import asyncio
+
         job = Scoring(self.generator.check_ids(token_ids), top, self.engine.vocab_size)
         await self.engine.complete_async(job)
-        return list(map(self.generator.describe, job.draws))
+        return await asyncio.to_thread(list, map(self.generator.describe, job.draws))
 
     def generate(self, text_or_ids: str | TokenIds, **options: Unpack[GenerateOptions]) -> Stream:
         """Continue a prompt, one chunk for each token. Special tokens written in the text count as tokens."""
