@@ -24,7 +24,7 @@ LINK = [
 
 
 def build(spec: Spec, weights: Weights, context: int) -> tuple[Mapping[str, object], dict[str, bytes]]:
-    result, resources = cpu.lower(spec, weights, context)
+    result, resources = cpu.lower(spec, weights, context, shared=False)
     kernels, modules = {name: kernel for kernel, name in resources.kernels.items()}, {}
     for isa in WASM_ISAS:
         modules[isa.name], result["kernels"] = build_module(kernels, isa)
@@ -40,7 +40,12 @@ def labelled(code: bytes, variant: str, digest: str) -> bytes:
 
 
 def build_module(kernels: Mapping[str, Kernel], isa: Isa) -> tuple[bytes, dict[str, plan.Kernel]]:
-    options = {"mtriple": "wasm32-unknown-unknown-wasm", "vector-width": 128, "cl-opt": ["-disable-lsr:bool=1"]}
+    options = {
+        "mtriple": "wasm32-unknown-unknown-wasm",
+        "vector-width": 128,
+        "fast-math-contract": True,
+        "cl-opt": ["-disable-lsr:bool=1"],
+    }
     compiled, described = cpu.generate(kernels, isa, WasmBuilder, options)
     exports = [f"--export={name}" for name in (RUN, SERVE, "__stack_pointer", *kernels)]
     return run_linker(compiled, [*LINK, *exports, "-o", "kernels.wasm"], "kernels.wasm", "wasm"), described
