@@ -73,11 +73,28 @@ export function withoutQuery(url: string | URL): string {
   return String(url).replace(/\?.*/, "");
 }
 
+interface DiskFile {
+  read(into: ArrayBufferView): Promise<{ bytesRead: number }>;
+  close(): Promise<void>;
+}
+
+/** A stream of bytes, which reads straight into its reader's buffer. */
 async function fromDisk(url: string): Promise<Response> {
-  const files = nodeModule<{ createReadStream(path: URL): AsyncIterable<Uint8Array> }>("node:fs");
+  const files = nodeModule<{ open(path: URL): Promise<DiskFile> }>("node:fs/promises");
   if (!files) throw new Error("this runtime has no files.");
-  // Node and Deno take any async iterable as a body.
-  return new Response(files.createReadStream(new URL(url)) as never);
+  const file = await files.open(new URL(url));
+  const body = new ReadableStream({
+    type: "bytes",
+    autoAllocateChunkSize: 2 ** 16,
+    async pull(stream) {
+      const request = stream.byobRequest as ReadableStreamBYOBRequest;
+      const { bytesRead } = await file.read(request.view as ArrayBufferView);
+      if (!bytesRead) await file.close().then(() => stream.close());
+      request.respond(bytesRead);
+    },
+    cancel: () => file.close(),
+  });
+  return new Response(body);
 }
 
 function picked(name: string, open: (path: string[]) => Promise<Blob | undefined>): Source {
