@@ -38,17 +38,17 @@ def kilobytes(process, field):
 def test_peak_is_under_the_model_and_three_shards(browser, page, serve, tiny_site):
     server = serve(tiny_site)
 
-    def peak_of_a_load():
+    def peak_of_a_load(options="{}"):
         """In a new tab, and so in a new process, whose code and heap are the same for every model."""
         before = {process: kilobytes(process, "VmHWM") for process in renderers(browser)}
         with page.context.new_page() as tab:
-            Runtime(tab, server, worker=True, device="wasm").load()
+            Runtime(tab, server, worker=True).open().run(f"kilnlm.load({MODEL!r}, {options}).then(Boolean)")
             after = {process: kilobytes(process, "VmHWM") for process in renderers(browser)}
         return 1024 * after[max(after, key=lambda process: after[process] - before.get(process, 0))]
 
     empty = peak_of_a_load()
     add_ballast(server)
-    for source in "network", "cache":
-        shards = (peak_of_a_load() - empty) / SHARD_BYTES
+    for source, options in {"network": "{}", "cache": "{}", "caller's fetch": "{ fetch, cache: false }"}.items():
+        shards = (peak_of_a_load(options) - empty) / SHARD_BYTES
         print(source, shards)
         assert SHARDS <= shards < SHARDS + 3, source
