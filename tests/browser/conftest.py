@@ -27,13 +27,18 @@ PATIENCE_MS = 120_000
 
 
 @pytest.fixture(scope="session")
-def browser():
+def chromium():
     path = os.environ.get("KILNLM_CHROMIUM") or next(filter(None, map(shutil.which, CHROMIUM_NAMES)), None)
     if not path:
         pytest.fail("The browser tests need Chromium. Put it on PATH, or set KILNLM_CHROMIUM.")
+    return path
+
+
+@pytest.fixture(scope="session")
+def browser(chromium):
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=FLAGS)
+        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
 
 
 @contextlib.contextmanager
