@@ -1,4 +1,4 @@
-// Bundles the runtime into a folder: kilnlm.js, the two parts that it imports on demand, and their notices.
+// Bundles the runtime into a folder: kilnlm.js, the parts that it imports on demand, and their notices.
 
 import { readFile, rm, writeFile } from "node:fs/promises";
 import { build } from "esbuild";
@@ -11,8 +11,12 @@ export async function bundleRuntime(outdir) {
   const common = { outdir, bundle: true, minify: true, format: "esm", target: "es2023", logLevel: "warning" };
   const banner = { js: "/*! kilnlm, Apache-2.0. LICENSES.txt holds the notices of bundled libraries. */" };
   await rm(outdir, { recursive: true, force: true });
+  const entryPoints = {
+    kilnlm: "runtime_web/src/index.ts",
+    structured: "runtime_web/src/structured.ts",
+    sha256: "runtime_web/src/sha256.ts",
+  };
   // Node prints the whole line that threw an uncaught error.
-  const entryPoints = { kilnlm: "runtime_web/src/index.ts", structured: "runtime_web/src/structured.ts" };
   await build({ ...common, banner, lineLimit: 800, entryPoints });
   await build({
     ...common,

@@ -1,9 +1,10 @@
-import { sha256 as portableSha256 } from "@noble/hashes/sha2.js";
 import { defined } from "./errors.ts";
 import { bytesOf, type ModelCache } from "./files/cache.ts";
 import { download } from "./files/download.ts";
 import type { Source } from "./files/source.ts";
 import { Lock } from "./promises.ts";
+import type { Sampling } from "./sampling.ts";
+import { importPart } from "./spawn.ts";
 
 /** An artifact's `kilnlm.json`. docs/artifact.md describes each field. */
 export interface Manifest {
@@ -15,7 +16,7 @@ export interface Manifest {
   stop_token_ids: number[];
   stop_strings?: string[];
   special_tokens: Record<string, string>;
-  sampling: { temperature: number; top_k: number; top_p: number };
+  sampling: Pick<Sampling, "temperature" | "top_k" | "top_p"> & Partial<Sampling>;
   targets: string[];
   files: Record<string, { bytes: number; sha256: string }>;
   tensors: Record<string, { file: string; offset: number; bytes: number }>;
@@ -111,7 +112,8 @@ export function textPaths({ files }: Manifest): string[] {
 }
 
 async function sha256Of(data: Uint8Array<ArrayBuffer>): Promise<string> {
-  // A page on plain HTTP has no `crypto.subtle`.
-  const digest = crypto.subtle ? new Uint8Array(await crypto.subtle.digest("SHA-256", data)) : portableSha256(data);
+  const digest = crypto.subtle
+    ? new Uint8Array(await crypto.subtle.digest("SHA-256", data))
+    : (await importPart("sha256"))(data);
   return Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("");
 }

@@ -4,6 +4,7 @@ import type { Progress } from "./artifact.ts";
 import { Engine } from "./engine.ts";
 import { disposed } from "./errors.ts";
 import type { Source } from "./files/source.ts";
+import { Floor } from "./floor.ts";
 import { Loader, type ModelSummary, type Settings, type Started, type TextHandler } from "./loader.ts";
 import { type KernelTime, profile } from "./profile.ts";
 import { droppable, Lock } from "./promises.ts";
@@ -36,6 +37,7 @@ interface Running extends Started {
 export class Backend {
   readonly #streams = new Map<number, { chunks: AsyncGenerator<unknown>; stop: AbortController }>();
   #lastStream = 0;
+  readonly #floor = new Floor();
   /** Nothing else uses the device while it is replaced or timed. */
   readonly #turns = new Lock();
   readonly #life = new AbortController();
@@ -82,12 +84,14 @@ export class Backend {
 
   /** The stream's next item, or nothing once it has ended. Calls may overlap, and are answered in order. */
   next(stream: number): Promise<unknown> {
-    return this.#turns.run(async () => (await this.#streams.get(stream)?.chunks.next())?.value);
+    const step = async () => (await this.#streams.get(stream)?.chunks.next())?.value;
+    return this.#floor.run(stream, () => this.#turns.run(step));
   }
 
   close(stream: number): void {
     const { chunks, stop } = this.#streams.get(stream) ?? {};
     this.#streams.delete(stream);
+    this.#floor.leave(stream);
     stop?.abort();
     if (chunks) droppable(chunks.return(undefined));
   }

@@ -10,6 +10,14 @@ type Message = { id: number } & (
   | { error: { name: string; message: string; stack?: string } }
 );
 
+const moving = new WeakSet<object>();
+
+/** Marks an argument or a result whose buffer is to be handed over, not copied. */
+export function moved(bytes: Uint8Array): Uint8Array {
+  moving.add(bytes);
+  return bytes;
+}
+
 export class Channel {
   readonly #pending = new Map<number, { resolve(value: never): void; reject(error: unknown): void }>();
   #lastId = 0;
@@ -62,8 +70,10 @@ export class Channel {
   }
 
   #post(message: Message): void {
+    const parts = "args" in message ? message.args : Object.values(message);
+    const buffers = parts.filter((part) => moving.has(part as object)).map((part) => (part as Uint8Array).buffer);
     try {
-      this.port.post(message);
+      this.port.post(message, buffers);
     } catch {
       try {
         this.port.post(withoutProxies(message));

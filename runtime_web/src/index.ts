@@ -22,12 +22,12 @@ export { type CachedModel, deleteCachedModel, listCachedModels } from "./files/c
 export type { Fetch, ModelSource } from "./files/source.ts";
 export { describeModel, detectDevice, type LoadOptions, load } from "./load.ts";
 export type { ModelDescription } from "./loader.ts";
-export type { Model, StreamOptions } from "./model.ts";
+export type { Model, Model as MLCEngineInterface, StreamOptions } from "./model.ts";
 export type { KernelTime } from "./profile.ts";
 export type { ModelTemplate } from "./prompts.ts";
 export type { ToolCall } from "./structured/calls.ts";
 export type { ResponseFormat, Tool } from "./structured/shape.ts";
-export type { Chunk, GenerateOptions, Message } from "./text/generation.ts";
+export type { Chunk, GenerateOptions, Message, Message as ChatCompletionMessageParam } from "./text/generation.ts";
 export type { Logprobs } from "./text/vocabulary.ts";
 export type { Outcome } from "./tuning/tuner.ts";
 

@@ -82,6 +82,16 @@ export class Model {
     return this.#lastReply.text;
   }
 
+  /** WebLLM's name for `chat.completions.create`. */
+  get chatCompletion(): Completions["create"] {
+    return this.chat.completions.create.bind(this.chat.completions);
+  }
+
+  /** WebLLM's name for `completions.create`. */
+  get completion(): TextCompletions["create"] {
+    return this.completions.create.bind(this.completions);
+  }
+
   /** WebLLM's name for `reset`. */
   resetChat(_keepStats?: boolean): Promise<void> {
     return this.reset();

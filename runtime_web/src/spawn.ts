@@ -13,7 +13,7 @@ export type Role = "backend" | "thread";
 
 /** One end of the line between a worker and the thread that started it. */
 export interface Port {
-  post(message: unknown): void;
+  post(message: unknown, transfer?: Transferable[]): void;
   listen<T>(onMessage: (message: T) => void, onError?: (error: KilnError) => void): void;
   /** Ends the worker. */
   close(): void;
@@ -21,13 +21,14 @@ export interface Port {
 
 interface Parts {
   structured: typeof import("./structured.ts").default;
+  sha256: typeof import("./sha256.ts").default;
   xgrammar: typeof import("@mlc-ai/web-xgrammar");
 }
 
 type Scripts = Record<"runtime" | keyof Parts, string>;
 
 interface NodePort {
-  postMessage(message: unknown): void;
+  postMessage(message: unknown, transfer: Transferable[]): void;
   on(event: string, listener: (value: never) => void): void;
   unref(): void;
   terminate?(): void;
@@ -40,6 +41,8 @@ interface NodeThreads {
 }
 
 const PREFIX = "kilnlm ";
+/** A browser remembers an import that failed, so the next has another address. */
+let failedImports = 0;
 
 const nodeThreads = () => nodeModule<NodeThreads>("node:worker_threads");
 
@@ -70,10 +73,12 @@ export function spawned(): { role: Role; port: Port } | undefined {
 
 /** Imports one of the files beside kilnlm.js that most pages never need. */
 export async function importPart<Name extends keyof Parts>(name: Name): Promise<Parts[Name]> {
+  if (!import.meta.url) throw new KilnError(`This runtime cannot import ${name}.js, which that request needs.`);
   try {
-    return (await import(scripts()[name])).default;
+    return (await import(scripts()[name] + (failedImports ? `#${failedImports}` : ""))).default;
   } catch (cause) {
-    throw new DownloadError(`Cannot load ${name}.js, which tools and schemas need: ${messageOf(cause)}`, { cause });
+    failedImports++;
+    throw new DownloadError(`Cannot load ${name}.js, which belongs beside kilnlm.js: ${messageOf(cause)}`, { cause });
   }
 }
 
@@ -88,6 +93,7 @@ function scripts(): Scripts {
     assignment() ?? {
       runtime: new URL("./kilnlm.js", import.meta.url).href,
       structured: new URL("./structured.js", import.meta.url).href,
+      sha256: new URL("./sha256.js", import.meta.url).href,
       xgrammar: new URL("./xgrammar.js", import.meta.url).href,
     }
   );
@@ -95,7 +101,7 @@ function scripts(): Scripts {
 
 function webPort(worker: Worker): Port {
   return {
-    post: (message) => worker.postMessage(message),
+    post: (message, transfer = []) => worker.postMessage(message, transfer),
     listen(onMessage, onError) {
       worker.onmessage = ({ data }) => onMessage(data);
       if (onError && "terminate" in worker)
@@ -108,7 +114,7 @@ function webPort(worker: Worker): Port {
 /** A `daemon` does not keep the process alive. */
 function nodePort(worker: NodePort, daemon = false): Port {
   return {
-    post: (message) => worker.postMessage(message),
+    post: (message, transfer = []) => worker.postMessage(message, transfer),
     listen(onMessage, onError) {
       worker.on("message", onMessage);
       if (onError) worker.on("error", (error) => onError(failed(messageOf(error))));

@@ -2,7 +2,16 @@
 if (globalThis.GPU) {
   const probe = {
     device: null,
-    counts: { dispatches: 0, buffers: 0, bindGroups: 0, pipelines: 0, writes: 0, bytesWritten: 0, bytesRead: 0, submits: 0 },
+    counts: {
+      dispatches: 0,
+      buffers: 0,
+      bindGroups: 0,
+      pipelines: 0,
+      writes: 0,
+      bytesWritten: 0,
+      bytesRead: 0,
+      submits: 0,
+    },
     /** Token ids to read back in place of the sampled ones. */
     forcedTokens: [],
     /** After this many more reads, or waits for the queue, they hang until `resume`. */

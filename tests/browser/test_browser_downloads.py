@@ -121,6 +121,14 @@ def test_plain_http_page_checks_its_files_and_runs_uncached(sharded, healthy):
     assert sharded.run(f"failure({chat})") == "no error"
 
 
+def test_part_of_the_runtime_that_failed_to_arrive_is_asked_for_again(sharded):
+    sharded.server.faults["structured.js"] = [503]
+    request = {"messages": [{"role": "user", "content": "Hi"}], "response_format": {"type": "json_object"}}
+    ask = "(request) => failure(model.chat.completions.create({ ...request, max_tokens: 1 }))"
+    assert_refused(sharded.load().run(ask, request), "DownloadError", "structured.js")
+    assert sharded.run(ask, request) == "no error"
+
+
 def test_picked_folder_loads_without_the_network(sharded, healthy, tiny_site):
     page = sharded.open().page
     sharded.server.offline = True

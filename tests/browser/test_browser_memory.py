@@ -14,7 +14,7 @@ import pytest
 from runtime_page import MANIFEST, MODEL
 
 SHARD_BYTES = 24 * 2**20
-SHARDS = 8
+SHARDS = 6
 PAGE = """<script type="module">
   import { load } from "./kilnlm.js";
   load("%s", { device: "wasm", %s }).then(() => "loaded", () => "failed").then((outcome) => fetch(`outcome/${outcome}`));
@@ -67,4 +67,4 @@ def test_peak_is_under_the_model_and_three_shards(chromium, serve, tiny_site, tm
         shards = (peak_of_a_load(chromium, tmp_path, server, options) - empty) / SHARD_BYTES
         print(source, shards)
         assert (f"{MODEL}weights/ballast0" in server.requested) == (source != "cache")
-        assert SHARDS <= shards < SHARDS + 30, source
+        assert SHARDS <= shards < SHARDS + 3, source

@@ -126,6 +126,7 @@ def test_chat_completions_have_openai_shapes(loaded, reference):
     usage = {"prompt_tokens": prompt_tokens, "completion_tokens": 8, "total_tokens": prompt_tokens + 8}
 
     whole = loaded.run("(request) => model.chat.completions.create(request)", request)
+    assert whole["usage"].pop("extra")["decode_tokens_per_s"] > 0
     assert (whole["object"], whole["usage"]) == ("chat.completion", usage)
     assert whole["choices"] == [
         {"index": 0, "message": {"role": "assistant", "content": text}, "logprobs": None, "finish_reason": "length"}
@@ -140,12 +141,20 @@ def test_chat_completions_have_openai_shapes(loaded, reference):
     assert choices[0]["delta"]["role"] == "assistant"
     assert "".join(choice["delta"]["content"] for choice in choices) == text
     assert [choice["finish_reason"] for choice in choices] == [None] * 7 + ["length"]
+    del last["usage"]["extra"]
     assert (last["choices"], last["usage"]) == ([], usage)
 
 
 def test_bad_requests_are_refused_by_name_and_leave_the_model_usable(loaded, reference):
     create = "(request) => failure(model.chat.completions.create(request))"
-    for bad in [{"tools": []}, {"n": 2}, {"temperature": -1}, {"max_completion_tokens": 3}, {"messages": []}]:
+    for bad in [
+        {"tools": 1},
+        {"n": 0},
+        {"audio": {}},
+        {"temperature": -1},
+        {"max_completion_tokens": 3},
+        {"messages": []},
+    ]:
         error = loaded.run(create, GREEDY | {"messages": MESSAGES, "stream": True} | bad)
         assert error.startswith("KilnError") and next(iter(bad)) in error
     too_long = loaded.run("(ids) => failure(collect(model.generate(ids)))", prompt_of(600))
@@ -159,12 +168,25 @@ def test_interleaved_and_abandoned_streams_stay_right(loaded, reference):
     script = """async ([prompts, options]) => {
       await model.generate([9], options).next();
       for await (const _ of model.generate([8], options)) break;
-      const streams = prompts.map((prompt) => collect(model.generate(prompt, options)));
+      const opened = prompts.map((prompt) => model.generate(prompt, options));
+      const firsts = [await opened[0].next(), await opened[1].next()];
+      const streams = opened.map(async (stream, at) => [...firsts[at].value.token_ids, ...(await collect(stream))]);
       await Promise.all([model.logits([1, 2]), model.reset()]);
       return Promise.all(streams);
     }"""
     expected = [ids_of(reference.generate(prompt, **GREEDY)) for prompt in prompts]
     assert loaded.run(script, [prompts, GREEDY]) == expected
+
+
+def test_replies_that_are_asked_for_together_run_one_after_another(runtime):
+    script = """async (options) => {
+      const order = [];
+      const read = async (id) => { for await (const _ of model.generate([id], options)) order.push(id) };
+      await Promise.all([5, 6].map(read));
+      return order;
+    }"""
+    runtime.server.add_probe("const wait = setTimeout; setTimeout = (end, length) => wait(end, 1000 * length)")
+    assert runtime.load().run(script, GREEDY) == [5] * 8 + [6] * 8
 
 
 def test_abort_stops_a_long_prompt_between_batches(loaded, reference):

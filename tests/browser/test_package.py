@@ -19,7 +19,9 @@ from static_server import StaticServer
 CHECKOUT = Path(__file__).parents[2]
 QUESTION = "Why is the sky blue?"
 REQUEST = {"messages": [{"role": "user", "content": QUESTION}], "temperature": 0, "max_tokens": 32}
-STRUCTURED = REQUEST | {"response_format": {"type": "grammar", "grammar": 'root ::= "fired"'}}
+STRUCTURED = REQUEST | {
+    "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": 7}}}
+}
 ENVIRONMENT = os.environ | {"DENO_NO_UPDATE_CHECK": "1", "NO_COLOR": "1"}
 REPLY = """async ([url, options, request]) => {
   const model = await kilnlm.load(url, options);
@@ -80,7 +82,11 @@ def test_package_holds_only_the_built_runtime_and_needs_nothing_else(project):
     with tarfile.open(next(project.glob("*.tgz"))) as tarball:
         names = {name.removeprefix("package/") for name in tarball.getnames()}
         assert "dependencies" not in json.load(tarball.extractfile("package/package.json"))
-    assert {name for name in names if not name.startswith("runtime_web/dist/")} == {"LICENSE", "README.md", "package.json"}
+    assert {name for name in names if not name.startswith("runtime_web/dist/")} == {
+        "LICENSE",
+        "README.md",
+        "package.json",
+    }
     assert "runtime_web/dist/LICENSES.txt" in names
 
 
@@ -106,7 +112,7 @@ def test_node_has_workers_threads_and_grammars_and_exits_by_itself(project):
       }}
       await load("public/absent").catch((error) => console.log(error.name, /ENOENT/.test(error.message)));"""
     output = call("node", "--input-type=module", "--eval", script, cwd=project)
-    assert output.splitlines() == ["2 fired", "2 fired", "DownloadError true"]
+    assert output.splitlines() == ["2 7", "2 7", "DownloadError true"]
 
 
 def test_deno(project, expected):
@@ -123,9 +129,9 @@ def test_workerd(project, expected):
                 connection.request("POST", "/", json.dumps(request))
                 return json.load(connection.getresponse())
 
-        *replies, refusal = pool.map(ask, [REQUEST, REQUEST, REQUEST | {"max_tokens": -1}])
+        *replies, refusal = pool.map(ask, [REQUEST, REQUEST, STRUCTURED])
     assert [reply["choices"][0]["message"]["content"] for reply in replies] == [expected[1]] * 2
-    assert "max_tokens" in refusal["error"]["message"]
+    assert "cannot import structured.js" in refusal["error"]["message"]
 
 
 def test_script_tag(page, serve, project, expected):
@@ -139,7 +145,7 @@ def test_script_from_another_origin_still_has_its_workers(browser, serve, projec
     with browser.new_page() as page:
         page.goto(site.blank_url)
         page.evaluate("async (url) => { globalThis.kilnlm = await import(url) }", f"{cdn.url}kilnlm.js")
-        assert page.evaluate(REPLY, ["model/", {"threads": 2}, STRUCTURED]) == "fired"
+        assert page.evaluate(REPLY, ["model/", {"threads": 2}, STRUCTURED]) == "7"
         Runtime(page, site, worker=True).wait_until(lambda: len(page.workers) == 2)
 
 
@@ -151,7 +157,7 @@ def test_vite(page, browser, serve, project, expected):
     def check(page, url):
         assert_page_replies(page, url, expected)
         for worker in True, False:
-            assert page.evaluate(REPLY, ["model/", {"worker": worker}, STRUCTURED]) == "fired"
+            assert page.evaluate(REPLY, ["model/", {"worker": worker}, STRUCTURED]) == "7"
 
     call(*vite, "build", "vite", cwd=project)
     check(page, serve(project / "vite" / "dist").url)

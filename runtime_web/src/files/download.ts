@@ -59,6 +59,7 @@ export async function download(source: Source, wanted: Wanted, signal: AbortSign
       return;
     } catch (error) {
       signal.throwIfAborted();
+      if (error instanceof DownloadError) throw error;
       if (error instanceof Fault && error.kind === "damaged") {
         if (++damaged === MAX_DAMAGED) throw cannotRead(url, error);
         [received, furthest] = [0, 0];

@@ -1,11 +1,16 @@
-/** Lends a `fetch` to a worker. Bodies cross chunk by chunk, when asked for: Safari cannot transfer a stream. */
+/**
+ * Lends a `fetch` to a worker. A body crosses chunk by chunk, in one buffer that goes to and fro: copies would pile up
+ * as garbage on both sides, and Safari cannot transfer a stream.
+ */
 
-import { droppable } from "../promises.ts";
+import { moved } from "../channel.ts";
+import { droppable, unlessAborted } from "../promises.ts";
+import { chunksOf } from "./download.ts";
 import type { Fetch, FetchInit } from "./source.ts";
 
 interface Lent {
   stop: AbortController;
-  reader?: ReadableStreamDefaultReader<Uint8Array>;
+  chunks?: AsyncGenerator<Uint8Array>;
 }
 
 /** On the thread that has the function. */
@@ -17,23 +22,26 @@ export class FetchLender {
   async request(id: number, url: string, init: Omit<FetchInit, "signal">) {
     const lent: Lent = { stop: new AbortController() };
     this.#requests.set(id, lent);
-    const { status, headers, body } = await this.fetch.call(undefined, url, { ...init, signal: lent.stop.signal });
-    lent.reader = body?.getReader();
-    if (lent.stop.signal.aborted) cancel(lent);
-    return { status, headers: [...headers] };
+    const response = await this.fetch.call(undefined, url, { ...init, signal: lent.stop.signal });
+    lent.chunks = chunksOf(response, (read) => unlessAborted(read, lent.stop.signal));
+    return { status: response.status, headers: [...response.headers] };
   }
 
-  async pull(id: number): Promise<Uint8Array | undefined> {
-    const chunk = (await this.#requests.get(id)?.reader?.read())?.value;
-    // A view would take the whole of its buffer along.
-    return chunk && chunk.length < chunk.buffer.byteLength ? new Uint8Array(chunk) : chunk;
+  async pull(id: number, spare: Uint8Array): Promise<Uint8Array | undefined> {
+    const chunk: Uint8Array | undefined = (await this.#requests.get(id)?.chunks?.next())?.value;
+    if (!chunk) return undefined;
+    const buffer = chunk.length > spare.buffer.byteLength ? new ArrayBuffer(chunk.length) : spare.buffer;
+    const copy = new Uint8Array(buffer, 0, chunk.length);
+    copy.set(chunk);
+    return moved(copy);
   }
 
   /** Ends one request, or all. */
   end(id?: number): void {
     for (const [each, lent] of this.#requests) {
       if (each !== (id ?? each)) continue;
-      cancel(lent);
+      lent.stop.abort();
+      if (lent.chunks) droppable(lent.chunks.return(undefined));
       this.#requests.delete(each);
     }
   }
@@ -47,18 +55,13 @@ export function borrowedFetch(call: <T>(method: keyof FetchLender, ...args: unkn
     const id = ++lastId;
     signal.addEventListener("abort", () => droppable(call("end", id)));
     const head = await call<ResponseInit>("request", id, url, init);
-    const body = new ReadableStream({
-      async pull(stream) {
-        const chunk = await call("pull", id);
-        if (chunk) stream.enqueue(chunk);
-        else stream.close();
-      },
-    });
-    return new Response(body, head);
+    let chunk: Uint8Array | undefined = new Uint8Array();
+    const pull = async (stream: ReadableStreamDefaultController) => {
+      chunk = await call("pull", id, chunk && moved(chunk));
+      if (chunk) stream.enqueue(chunk);
+      else stream.close();
+    };
+    // It reads nothing ahead, so the last chunk has been used by the time that its buffer goes back.
+    return new Response(new ReadableStream({ pull }, { highWaterMark: 0 }), head);
   };
-}
-
-function cancel({ stop, reader }: Lent): void {
-  stop.abort();
-  if (reader) droppable(reader.cancel());
 }
