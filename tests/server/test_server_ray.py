@@ -1,4 +1,4 @@
-"""Two replicas on a private Ray instance, which stays on loopback and reports to nobody."""
+"""Two replicas on a private Ray instance, which reports to nobody."""
 
 import socket
 import tempfile
@@ -25,8 +25,9 @@ def cluster(tiny_artifact):
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         patch.setenv("HOME", home)
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        # On any system, this keeps Ray to loopback.
+        # On any system, this gives Ray the loopback address. Each replica still opens a port of Ray's on all of them.
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        patch.setenv("RAY_AUTH_MODE", "token")
         patch.setenv("KILNLM_API_KEY", "sesame")
         import ray
         from ray import serve
