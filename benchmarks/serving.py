@@ -83,7 +83,7 @@ def llama_speed(arguments: argparse.Namespace, flash_attention: str) -> float:
 
 @contextmanager
 def server(arguments: argparse.Namespace) -> Iterator[int]:
-    line = [sys.executable, "-m", "kilnlm", "serve", arguments.artifact, "--port", "0"]
+    line = [sys.executable, "-m", "kilnlm", "serve", arguments.artifact, "--port", "0", "--no-speculate"]
     line += ["--device", arguments.device, "--threads", str(arguments.threads)]
     with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -132,7 +132,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     with (
-        kilnlm.load(arguments.artifact, arguments.device, arguments.threads, cache_mb=1024) as model,
+        kilnlm.load(arguments.artifact, arguments.device, arguments.threads, cache_mb=1024, speculate=False) as model,
         server(arguments) as port,
     ):
         shape = arguments.users, arguments.prompt_tokens

@@ -1,6 +1,8 @@
 """Two replicas on a private Ray instance, which reports to nobody."""
 
 import socket
+import subprocess
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -32,14 +34,15 @@ def cluster(tiny_artifact):
         import ray
         from ray import serve
 
-        from kilnlm.server.replicas import application
-
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         ray.init("local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=10**8, _temp_dir=home)
         try:
             serve.start(http_options={"port": port})
-            serve.run(application({"model": str(tiny_artifact), "replicas": "2", "threads": 1, "device": "cpu"}))
+            line = [Path(sys.executable).with_name("serve"), "run", "--non-blocking", "--address"]
+            line += [ray.get_runtime_context().gcs_address, "kilnlm.server.replicas:application"]
+            line += [f"model={tiny_artifact}", "replicas=2", "threads=1", "device=cpu", "speculate=false"]
+            subprocess.run(line, check=True, timeout=600)
             yield Address(port)
         finally:
             serve.shutdown()
@@ -93,8 +96,11 @@ def test_a_hang_up_reaches_the_replica(cluster, stream):
     assert total(f"requests_total {CHAT} 499") == before + 1
 
 
-def test_an_unknown_option(cluster):
+def test_deployments_that_are_refused(cluster, monkeypatch):
     from kilnlm.server.replicas import application
 
     with pytest.raises(KilnError, match="--host"):
         application({"model": "out", "host": "127.0.0.1"})
+    monkeypatch.delenv("RAY_AUTH_MODE")
+    with pytest.raises(KilnError, match="RAY_AUTH_MODE"):
+        application({"model": "out"})

@@ -5,11 +5,9 @@ import os
 from typing import TYPE_CHECKING
 
 from kilnlm.cli import arguments as shared
-from kilnlm.cli.compiler import artifact_for
 from kilnlm.cli.terminal import note, show
 
 if TYPE_CHECKING:
-    from kilnlm.model import Model
     from kilnlm.server.access import Access
 
 
@@ -44,20 +42,16 @@ def access_of(arguments: argparse.Namespace) -> "Access":
     return Access(key, arguments.allow_host, arguments.allow_origin)
 
 
-def load_model(arguments: argparse.Namespace) -> "Model":
-    from kilnlm import load
-
-    folder = artifact_for(arguments.model, device=arguments.device)
-    return load(folder, arguments.device, arguments.threads, arguments.portable, arguments.cache_mb)
-
-
 def execute(arguments: argparse.Namespace) -> None:
     from kilnlm.server.listener import Server, listen
     from kilnlm.server.service import Service
 
     access = access_of(arguments)
     # The port is taken first, so that a clash shows before the wait.
-    with listen(arguments.host, arguments.port, access) as listener, load_model(arguments) as model:
+    with (
+        listen(arguments.host, arguments.port, access) as listener,
+        shared.load_model(arguments, arguments.cache_mb) as model,
+    ):
         access.hosts.add(arguments.host.lower())
         server = Server(service := Service(model, arguments.max_queue), access)
         host = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(arguments.host, arguments.host)

@@ -8,8 +8,8 @@ from typing import Any
 
 from kilnlm.generation import Chunk
 from kilnlm.model import Model
+from kilnlm.plan import MAX_TOP_LOGPROBS
 from kilnlm.sampling import Draw
-from kilnlm.scoring import MAX_TOP
 from kilnlm.server.errors import Json, invalid
 from kilnlm.server.order import Choice, Order, together
 from kilnlm.stream import Stream
@@ -43,7 +43,7 @@ class CompletionOrder(Order):
         self._prompts: list[Prompt] = []
         self.size *= len(self._given)
         self._echo = self.parameters.take_flag("echo")
-        self._top = self.parameters.take_count("logprobs", 0, MAX_TOP)
+        self._top = self.parameters.take_count("logprobs", 0, MAX_TOP_LOGPROBS)
         if "top_logprobs" in options:
             raise invalid("top_logprobs", "is for chats. Here, logprobs gives the number")
         if self._top is not None:

@@ -15,6 +15,8 @@ COUNTERS = {
     "cached_tokens": "Prompt tokens that were found in the cache",
     "generated_tokens": "Tokens that have been drawn",
     "preemptions": "Times that a sequence gave its pages up to an older one",
+    "drafted_tokens": "Tokens that were guessed ahead",
+    "accepted_tokens": "Guessed tokens that were right",
 }
 GAUGES = {
     "running": ("requests_running", "Sequences in the batch"),

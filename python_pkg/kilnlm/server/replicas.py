@@ -1,6 +1,7 @@
 """Replicas of the server on Ray Serve: `serve run kilnlm.server.replicas:application model=DIR replicas=2`."""
 
 import argparse
+import os
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -8,15 +9,20 @@ from ray import serve
 from starlette.applications import Starlette
 
 from kilnlm.cli import serve as command
+from kilnlm.cli.arguments import load_model
 from kilnlm.errors import KilnError
 from kilnlm.server.access import Access
 from kilnlm.server.app import create_app
 from kilnlm.server.service import Service
 
+# The options that take no value, and how to turn each off.
+SWITCHES = {"portable": [], "speculate": ["--no-speculate"]}
+
 
 class Replica:
     def __init__(self, arguments: argparse.Namespace, access: Access) -> None:
-        self._app = create_app(Service(command.load_model(arguments), arguments.max_queue), access)
+        model = load_model(arguments, arguments.cache_mb)
+        self._app = create_app(Service(model, arguments.max_queue), access)
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return self._app
@@ -37,11 +43,16 @@ def application(options: Mapping[str, Any]) -> Any:
     for name, values in options.items():
         flag = "--" + name.replace("_", "-")
         for value in values if isinstance(values, list) else [values]:
-            if name == "portable":
-                words += [flag] * (str(value).lower() != "false")
+            if name in SWITCHES and str(value).lower() in ("true", "false"):
+                words += [flag] if str(value).lower() == "true" else SWITCHES[name]
             else:
                 words.append(str(value) if name == "model" else f"{flag}={value}")
     arguments = parser.parse_args(words)
+    if not os.environ.get("RAY_AUTH_MODE"):
+        raise KilnError(
+            "Ray's own ports run code for anyone who reaches them. "
+            "Start Ray with RAY_AUTH_MODE=token, or set that to `disabled` on a network that you trust."
+        )
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="kilnlm",
