@@ -45,6 +45,11 @@ class SamplingDefaults(TypedDict):
     temperature: float
     top_k: int
     top_p: float
+    min_p: NotRequired[float]
+    typical_p: NotRequired[float]
+    repetition_penalty: NotRequired[float]
+    frequency_penalty: NotRequired[float]
+    presence_penalty: NotRequired[float]
 
 
 class Manifest(TypedDict):

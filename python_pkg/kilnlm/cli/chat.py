@@ -36,7 +36,8 @@ def execute(arguments: argparse.Namespace) -> None:
     messages: list[Message] = [*shared.opening_messages(arguments)]
     variables = arguments.chat_template_kwargs
     with closing(shared.load_model(arguments)) as model:
-        resolve_options(options, model.artifact.manifest["sampling"])
+        manifest = model.artifact.manifest
+        resolve_options(options, manifest["sampling"], manifest["spec"]["vocab_size"])
         if variables:
             options["chat_template_kwargs"] = variables
         template = model.template

@@ -16,7 +16,7 @@ def add_parser(subparsers: Subparsers) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face hub id, a checkpoint's folder or a GGUF file")
     parser.add_argument("-o", "--output", metavar="DIR", type=Path, required=True, help="the folder to write")
     parser.add_argument(
-        "--target", dest="targets", metavar="A,B", type=comma_list, help="where it will run (default: webgpu,cpu)"
+        "--target", dest="targets", metavar="A,B", type=comma_list, help="where it will run (default: webgpu,wasm,cpu)"
     )
     parser.add_argument(
         "--quant", metavar="FORMAT", help="q3, q4, q8 or f16 (default: q4, or what a GGUF or MLC checkpoint is in)"
