@@ -43,7 +43,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_another_process_compiles_the_same_bytes(tiny_checkpoint, tiny_artifact, tmp_path):
-    result = succeed("compile", tiny_checkpoint, "-o", tmp_path / "out", "--target", "cpu, webgpu")
+    result = succeed("compile", tiny_checkpoint, "-o", tmp_path / "out", "--target", "cpu, webgpu, wasm")
     assert result.stdout == ""
     assert "100%" in result.stderr
     assert folder_contents(tmp_path / "out") == folder_contents(tiny_artifact)
