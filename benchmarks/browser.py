@@ -2,7 +2,7 @@
 
     browser.py ARTIFACT Q4_0.gguf Q8_0.gguf [--threads 1 2] [--rounds 5] [--json FILE]
 
-Both get the same token ids, keep nothing from one round to the next, and decode greedily. kilnlm is timed from the
+Both get the same prompt, keep nothing from one round to the next, and decode greedily. kilnlm is timed from the
 page, and wllama by its own clock, which leaves out its messages. wllama is installed from npm into build/.
 """
 
@@ -31,7 +31,7 @@ PHASES = ("prefill", "decode")
 KILNLM = """async ({ url, threads, portable }) => {
   const { load } = await import("./web/kilnlm.js");
   const model = await load(url, { device: "wasm", threads, portable, cache: false });
-  globalThis.measure = async ([prompt, max_tokens]) => {
+  globalThis.measure = async ({ ids: prompt, max_tokens }) => {
     await model.reset();
     const [start, arrivals] = [performance.now(), []];
     for await (const { token_ids } of model.generate(prompt, { max_tokens, temperature: 0, ignore_eos: true })) {
@@ -47,10 +47,10 @@ WLLAMA = """async ({ url, threads }) => {
   const paths = { default: new URL("wllama/wasm/wllama.wasm", location).href };
   const model = new Wllama(paths, { suppressNativeLog: true });
   await model.loadModel([await (await fetch(url)).blob()], { n_threads: threads, n_ctx: 4096, n_gpu_layers: 0 });
-  globalThis.measure = async ([prompt, max_tokens]) => {
-    const request = { prompt, max_tokens, temperature: 0, ignore_eos: true, cache_prompt: false };
+  globalThis.measure = async ({ text, ids, max_tokens }) => {
+    const request = { prompt: text, max_tokens, temperature: 0, ignore_eos: true, cache_prompt: false };
     const { timings } = await model.createCompletion(request);
-    if (timings.prompt_n !== prompt.length || timings.predicted_n !== max_tokens) throw Error(JSON.stringify(timings));
+    if (timings.prompt_n !== ids.length || timings.predicted_n !== max_tokens) throw Error(JSON.stringify(timings));
     return { prefill: timings.prompt_per_second, decode: timings.predicted_per_second };
   };
   return { threads: model.getNumThreads() };
@@ -66,7 +66,7 @@ def install_wllama():
     return package
 
 
-def measure(browser, address, entrants, threads, request, rounds):
+def measure(browser, address, entrants, threads, warm_up, request, rounds):
     """Each entrant's speeds, by phase. A short first round lets the engine compile its hot code."""
     pages, speeds = {}, defaultdict(lambda: defaultdict(list))
     with browser.new_context() as context:
@@ -75,7 +75,7 @@ def measure(browser, address, entrants, threads, request, rounds):
             page.goto(address)
             info = page.evaluate(script, settings | {"threads": threads})
             assert info["threads"] == threads, f"{name} is on {info['threads']} threads"
-            page.evaluate("measure", [request[0][:32], 8])
+            page.evaluate("measure", warm_up)
         for _ in range(rounds):
             for name, page in pages.items():
                 for phase, speed in page.evaluate("measure", request).items():
@@ -107,7 +107,11 @@ def main():
     options = parser.parse_args()
 
     tokenizer = Tokenizer.from_file(str(options.artifact / "tokenizer.json"))
-    request = [tokenizer.encode(topics["execmodel"] + topics["types"]).ids[: options.prompt], options.reply]
+    prose = tokenizer.encode(" ".join((topics["execmodel"] + topics["types"]).split())).ids
+    requests = [
+        {"ids": prose[:prompt], "text": tokenizer.decode(prose[:prompt]), "max_tokens": reply}
+        for prompt, reply in [(32, 8), (options.prompt, options.reply)]
+    ]
     links = {"web": WEB_FOLDER, "model": options.artifact, "wllama": install_wllama()}
     entrants = {
         "kilnlm": (KILNLM, {"url": "model/", "portable": False}),
@@ -127,7 +131,7 @@ def main():
         print("| | threads | prefill | | decode | |\n|---|---|---|---|---|---|")
         address = f"http://127.0.0.1:{server.server_port}/"
         for threads in options.threads:
-            results[threads] = measure(browser, address, entrants, threads, request, options.rounds)
+            results[threads] = measure(browser, address, entrants, threads, *requests, options.rounds)
             report(threads, results[threads])
     if options.json:
         options.json.write_text(json.dumps(results, indent=1))

@@ -16,6 +16,14 @@ from kilnlm_compile.weights import Weights
 
 # The start of memory that the linker may use. The runtime lays out the rest.
 RESERVED_BYTES = 2**17
+LLVM = {
+    "mtriple": "wasm32-unknown-unknown-wasm",
+    "vector-width": 128,
+    # Without this, a multiply and an add fuse only on vectors of four.
+    "fast-math-contract": True,
+    # Strength reduction forgets that addresses do not wrap, which costs an addition for each load.
+    "cl-opt": ["-disable-lsr:bool=1"],
+}
 LINK = [
     *("wasm-ld", "--no-entry", "--strip-all", "--import-memory", "--export-table", "--growable-table"),
     # Shared memory needs no isolation until it is sent to another thread, so one module serves both kinds of page.
@@ -25,7 +33,9 @@ LINK = [
 
 def build(spec: Spec, weights: Weights, context: int) -> tuple[Mapping[str, object], dict[str, bytes]]:
     result, resources = cpu.lower(spec, weights, context, shared=False)
-    kernels, modules = {name: kernel for kernel, name in resources.kernels.items()}, {}
+    # A page runs one sequence, which shares no page of its cache.
+    unused = {launch["kernel"] for launch in result["stages"].pop("copy")[0]["launches"]}
+    kernels, modules = {name: kernel for kernel, name in resources.kernels.items() if name not in unused}, {}
     for isa in WASM_ISAS:
         modules[isa.name], result["kernels"] = build_module(kernels, isa)
     digest = hashlib.sha256(b"".join(modules.values())).hexdigest()[:16]
@@ -40,12 +50,6 @@ def labelled(code: bytes, variant: str, digest: str) -> bytes:
 
 
 def build_module(kernels: Mapping[str, Kernel], isa: Isa) -> tuple[bytes, dict[str, plan.Kernel]]:
-    options = {
-        "mtriple": "wasm32-unknown-unknown-wasm",
-        "vector-width": 128,
-        "fast-math-contract": True,
-        "cl-opt": ["-disable-lsr:bool=1"],
-    }
-    compiled, described = cpu.generate(kernels, isa, WasmBuilder, options)
+    compiled, described = cpu.generate(kernels, isa, WasmBuilder, LLVM)
     exports = [f"--export={name}" for name in (RUN, SERVE, "__stack_pointer", *kernels)]
     return run_linker(compiled, [*LINK, *exports, "-o", "kernels.wasm"], "kernels.wasm", "wasm"), described
