@@ -8,7 +8,6 @@ from firefox import run_in_firefox
 from runtime_page import MODEL, Runtime, assert_refused, prompt_of
 
 import kilnlm
-from kilnlm.scoring import log_softmax
 from kilnlm.site import build_site
 
 SETTINGS = [{"threads": 1}, {"threads": 2}, {"threads": 2, "portable": True, "worker": False}]
@@ -61,6 +60,11 @@ def evaluate(request, tmp_path):
     return run
 
 
+def log_softmax(logits):
+    logits = np.float64(logits)
+    return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+
+
 def assert_matches_cpu(results, artifact, prompt, limit=0.001):
     assert [each["device"]["threads"] for each in results] == [1, 2, 2]
     assert [each["device"]["variant"].split("-")[0] for each in results] == ["relaxed", "relaxed", "simd"]
@@ -68,7 +72,7 @@ def assert_matches_cpu(results, artifact, prompt, limit=0.001):
     with kilnlm.load(artifact, device="cpu", threads=1) as model:
         for each in results[1:]:
             exact = log_softmax(model.logits(prompt + each["reply"]))
-            wanted, given = exact[: len(prompt) : EVERY], log_softmax(np.float32(each["logits"]))
+            wanted, given = exact[: len(prompt) : EVERY], log_softmax(each["logits"])
             assert (np.exp(wanted) * (wanted - given)).sum(1).mean() < limit
             # Rounding may settle a near tie the other way.
             steps = exact[len(prompt) - 1 : -1]
