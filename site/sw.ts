@@ -13,6 +13,7 @@ interface WorkerEvent {
 
 declare const POLICY: string;
 declare const clients: { claim(): Promise<void> };
+declare const registration: ServiceWorkerRegistration;
 declare function skipWaiting(): Promise<void>;
 declare function addEventListener(type: string, listener: (event: WorkerEvent) => void): void;
 
@@ -24,20 +25,29 @@ const PATIENCE_MILLISECONDS = 4000;
 
 const address = (file: string) => new URL(file, location.href).href;
 // Sites may share an origin, as on GitHub Pages.
-const store = caches.open(`site ${address("./")}`);
+const CACHE = `site ${address("./")}`;
+// Without storage, or room in it, the site still works online.
+const ignore = () => undefined;
+const store = caches.open(CACHE).catch(ignore);
 
 async function keep(files: string[], cache: RequestCache): Promise<void> {
-  // All or none, so that the copies are of one version. Without room for them, the site still works online.
-  await (await store).addAll(files.map((file) => new Request(file, { cache }))).catch(() => {});
+  // All or none, so that the copies are of one version.
+  await (await store)?.addAll(files.map((file) => new Request(file, { cache }))).catch(ignore);
+}
+
+/** Browsers keep a worker whose script is gone. It must not meddle with the next site at this address. */
+async function leaveIfReplaced(): Promise<void> {
+  const { status } = await fetch(location.href, { method: "HEAD", cache: "no-store" });
+  if (status === 404) await Promise.all([registration.unregister(), caches.delete(CACHE)]);
 }
 
 async function latest(file: string, event: WorkerEvent): Promise<Response> {
   const cache = await store;
-  const copy = await cache.match(file);
-  // A worker must run the same runtime as the page that starts it.
+  const copy = await cache?.match(file).catch(ignore);
+  // The page that starts a worker has just fetched the same script.
   if (copy && event.request.destination === "worker") return copy;
   const fetched = fetch(event.request, { cache: "no-cache" }).then((response) => {
-    if (response.ok) event.waitUntil(cache.put(file, response.clone()).catch(() => {}));
+    if (response.ok && cache) event.waitUntil(cache.put(file, response.clone()).catch(() => cache.delete(file)));
     return response.status < 500 ? response : (copy ?? response);
   });
   if (!copy) return fetched;
@@ -71,6 +81,7 @@ addEventListener("fetch", (event) => {
   const path = event.request.url.replace(/[?#].*/, "").replace(/\/index\.html$/, "/");
   const file = FILES.map(address).find((known) => known === path || known === `${path}.html`);
   if (!file || event.request.method !== "GET") return;
+  if (event.request.mode === "navigate") event.waitUntil(leaveIfReplaced().catch(ignore));
   event.respondWith(latest(file, event).then((response) => confined(isolated(response), event.request)));
 });
 

@@ -119,7 +119,7 @@ async function start(): Promise<void> {
   await startServiceWorker();
   watchChats(chatsChanged);
   await open(location.hash.slice(1));
-  addEventListener("hashchange", () => open(location.hash.slice(1)));
+  addEventListener("hashchange", ({ newURL }) => open(new URL(newURL).hash.slice(1)));
   const leaveSidebar = ({ target }: Event) => {
     if (!(target as Element).closest("a, .new-chat")) return;
     page.sidebar.togglePopover(false);

@@ -21,6 +21,8 @@ const markdown = () => import("../markdown.js").catch(() => undefined);
 export class ExchangeView {
   readonly #root = fromTemplate("#exchange");
   readonly #answer = this.#part(".answer");
+  /** Its parts change with every frame, and looking for them from the root would walk the whole answer. */
+  readonly #after = this.#part(".after");
   #stream: MarkdownStream | undefined;
   /** Text that waits for the next frame. */
   #pending = "";
@@ -97,9 +99,9 @@ export class ExchangeView {
 
   #showDetails(): void {
     for (const name of ["model", "speed", "note", "error"] as const) {
-      this.#part(`.${name}`).textContent = this.exchange[name] ?? "";
+      find(`.${name}`, this.#after).textContent = this.exchange[name] ?? "";
     }
-    this.#part(".copy").hidden = !this.exchange.answer;
+    find(".copy", this.#after).hidden = !this.exchange.answer;
   }
 
   #part(selector: string): HTMLElement {

@@ -102,6 +102,15 @@ class ScriptedChat(ChatPage):
         return [message["content"] for message in self.page.evaluate("requests.at(-1).messages")]
 
 
+def wait_until(page, promise):
+    """Playwright's own wait takes any promise for true."""
+    for _ in range(2000):
+        if page.evaluate(promise):
+            return
+        page.wait_for_timeout(50)
+    raise AssertionError(f"Never true: {promise}")
+
+
 def assert_accessible(page):
     """By all of axe-core's rules, its best practices too, and with nothing wider than the window."""
     if not page.evaluate("'axe' in window"):

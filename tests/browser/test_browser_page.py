@@ -5,7 +5,7 @@ import json
 import re
 
 import pytest
-from chat_page import PHONE, ChatPage, assert_accessible, file_host
+from chat_page import PHONE, ChatPage, assert_accessible, file_host, wait_until
 from playwright.sync_api import expect
 from runtime_page import MANIFEST, SHARD
 from static_server import StaticServer
@@ -69,8 +69,7 @@ def test_one_visit_gives_threads_and_works_offline_until_the_site_changes(page, 
         chat.reload()
         assert page.evaluate("version") == 2
         expect(chat.button("Model: renamed")).to_be_visible()
-        while not page.evaluate("caches.match('bench.css').then(Boolean)"):
-            page.wait_for_timeout(50)
+        wait_until(page, "caches.match('bench.css').then(Boolean)")
     # Nothing listens there now.
     chat.visit(server.url + "index.html")
     assert page.evaluate("[version, crossOriginIsolated]") == [2, True]
@@ -94,18 +93,26 @@ def test_a_full_context_drops_the_oldest_turns_and_says_so(page, server, chat):
     assert chat.ask("The fire")
 
 
-def test_a_lost_gpu_is_reported_and_regenerating_reloads(page, server, chat):
-    chat.visit(server.url).configure(device="webgpu", max_tokens=4)
+@pytest.mark.thorough
+def test_the_gpu_can_be_chosen_and_the_chat_goes_on_after_it_is_lost(page, server, chat):
     server.add_probe("probe.forcedTokens = Array(99).fill(40)")
-    chat.reload().button("Load model").click()
+    chat.visit(server.url).configure(device="webgpu", max_tokens=4)
+    assert chat.ask("Hello") == "FFFF"
     expect(page.locator("#device")).to_contain_text("Software adapter, not a GPU")
-    page.workers[-1].evaluate("probe.readsBeforePause = 0")
-    chat.say("Hello")
-    page.workers[-1].evaluate("probe.paused.then(() => (probe.device.destroy(), probe.resume()))")
-    expect(chat.alerts).to_contain_text("lost")
-    chat.button("Regenerate").click()
-    expect(chat.answers).to_have_text("FFFF")
-    expect(chat.alerts).to_have_count(0)
+    page.workers[-1].evaluate("probe.device.destroy(), probe.device.lost.then(() => {})")
+    assert chat.ask("Again") == "FFFF"
+    expect(page.locator("#download")).to_be_hidden()
+
+
+@pytest.mark.thorough
+def test_the_service_worker_leaves_when_another_site_takes_the_address(page, server, chat):
+    chat.visit(server.url)
+    server.replaced |= {"sw.js": None, "index.html": b"<title>Other</title>"}
+    page.reload()
+    assert page.title() == "Other"
+    wait_until(page, "navigator.serviceWorker.getRegistration().then((found) => !found)")
+    page.goto(server.url + "?again")
+    assert not page.evaluate("crossOriginIsolated")
 
 
 def test_weights_stay_on_a_host_that_redirects_and_the_policy_allows_no_other(browser, tiny_artifact, tmp_path):
@@ -180,5 +187,5 @@ def test_all_but_the_weights_and_tokenizer_fit_the_budget(page, real_artifact, t
     sizes = {
         device: sum(len(gzip.compress(path.read_bytes(), 6)) for path in paths) for device, paths in fetched.items()
     }
-    print(sizes, before)
+    print(sizes)
     assert max(sizes.values()) < BUDGET, sizes

@@ -114,7 +114,8 @@ def test_a_full_quota_is_reported_and_the_chat_is_saved_once_there_is_room(page,
 
 def test_the_page_works_where_storage_and_service_workers_are_refused(page, server):
     page.add_init_script("""delete Navigator.prototype.serviceWorker;
-      for (const area of ["localStorage", "sessionStorage"]) Object.defineProperty(window, area, { get() { throw 1; } });""")
+      for (const area of ["localStorage", "sessionStorage"])
+        Object.defineProperty(window, area, { get() { throw 1; } });""")
     chat = ScriptedChat(page, server).visit(server.url).configure(seed=3)
     chat.exchange("Hello", "Hi")
     assert page.evaluate("requests[0].seed") == 3

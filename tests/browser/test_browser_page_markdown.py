@@ -83,7 +83,10 @@ def test_pieces_give_the_same_as_the_whole(renderer):
         assert in_pieces == whole, text
 
 
-@pytest.mark.parametrize(("start", "line"), [("", "A paragraph.\n\n"), ("```\n", "code\n"), ("", "- an item\n")])
+@pytest.mark.parametrize(
+    ("start", "line"),
+    [("", "A paragraph.\n\n"), ("```\n", "code\n"), pytest.param("", "- an item\n", marks=pytest.mark.thorough)],
+)
 def test_work_grows_with_the_length_and_not_its_square(renderer, start, line):
     """Counted as the text that goes into elements."""
     script = """([start, line, count]) => {
