@@ -37,7 +37,7 @@ async function keep(files: string[], cache: RequestCache): Promise<void> {
 
 /** Browsers keep a worker whose script is gone. It must not meddle with the next site at this address. */
 async function leaveIfReplaced(): Promise<void> {
-  const { status } = await fetch(location.href, { method: "HEAD", cache: "no-store" });
+  const { status } = await fetch(location.href, { cache: "no-cache" });
   if (status === 404) await Promise.all([registration.unregister(), caches.delete(CACHE)]);
 }
 

@@ -41,7 +41,7 @@ function run(task: (signal: AbortSignal) => Promise<unknown>, answers: boolean):
     await earlier?.done;
     await task(stop.signal).catch((error) => stop.signal.aborted || showError(error));
     showModel();
-    await refreshModels().catch(showError);
+    refreshModels().catch(showError);
     if (running?.done !== done) return;
     running = undefined;
     showBusy();

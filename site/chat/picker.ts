@@ -1,6 +1,6 @@
 /** The site's models: which one is chosen, whether it is loaded, and where it runs. */
 
-import { announce, find, fromTemplate, showError } from "../common/dom.ts";
+import { announce, find, fromTemplate, messageOf, showError } from "../common/dom.ts";
 import { endProgress, showProgress } from "../common/download.ts";
 import { describeDevice, fetchListings, type Listing, size } from "../common/listings.ts";
 import { read, write } from "../common/storage.ts";
@@ -47,7 +47,8 @@ export async function startPicker(interrupt: () => Promise<unknown>): Promise<vo
   find("#key-field").hidden = !offers.some(({ api }) => api);
   find("#device-field").hidden = find("#benchmark").hidden = !offers.some(({ url }) => url);
   showModel();
-  await refreshModels();
+  // The visitor need not wait for the runtime to arrive.
+  refreshModels().catch(showError);
 }
 
 /** The chosen model, downloaded first if need be. */
@@ -75,13 +76,18 @@ export async function refreshModels(): Promise<void> {
   if (chosen.url || (dialog.open && offers.some(({ url }) => url))) {
     const { listCachedModels, detectDevice } = await runtime();
     cached = new Map((await listCachedModels()).map((entry) => [entry.url, entry]));
-    detected ||= await detectDevice().then(describeDevice, (error) => error.message);
+    if (!detected) detectDevice().then(describeDevice, messageOf).then(showDetected);
   }
   for (const [index, offer] of offers.entries()) {
     const item = find(`#models > :nth-child(${index + 1})`);
     find("small", item).textContent = stateOf(offer);
     find("button", item).hidden = !cacheOf(offer)?.cached;
   }
+  if (find("#progress").hidden) showModel();
+}
+
+function showDetected(device: string): void {
+  detected = device;
   if (find("#progress").hidden) showModel();
 }
 
