@@ -17,7 +17,7 @@ SHARD_BYTES = 24 * 2**20
 SHARDS = 6
 PAGE = """<script type="module">
   import { load } from "./kilnlm.js";
-  load("%s", { device: "wasm", %s }).then(() => "loaded", () => "failed").then((outcome) => fetch(`outcome/${outcome}`));
+  load("%s", { device: "wasm", %s }).then(() => "loaded", () => "failed").then((end) => fetch(`outcome/${end}`));
 </script>"""
 # Its own services stay off the network.
 FLAGS = ["--headless", "--no-sandbox", "--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
@@ -39,7 +39,8 @@ def add_ballast(server):
 def renderer_peaks(session):
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            if os.getsid(int(process.name)) == session and b"--type=renderer" in (process / "cmdline").read_bytes():
+            line = (process / "cmdline").read_bytes()
+            if os.getsid(int(process.name)) == session and b"--type=renderer" in line and b"webui" not in line:
                 yield 1024 * int(re.search(r"VmHWM:\s*(\d+)", (process / "status").read_text())[1])
 
 
