@@ -29,7 +29,6 @@ def cluster(tiny_artifact):
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         # On any system, this gives Ray the loopback address. Each replica still opens a port of Ray's on all of them.
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-        patch.setenv("RAY_AUTH_MODE", "token")
         patch.setenv("KILNLM_API_KEY", "sesame")
         import ray
         from ray import serve
@@ -54,8 +53,9 @@ def each_replica(cluster):
     found, deadline = {}, time.monotonic() + PATIENCE
     while len(found) < 2:
         assert time.monotonic() < deadline
-        metrics = cluster.metrics(KEY)
-        found[metrics["process_start_time_seconds"]] = metrics
+        # One call at a time would always go to the replica that is less busy.
+        with ThreadPoolExecutor(8) as pool:
+            found |= {each["process_start_time_seconds"]: each for each in pool.map(cluster.metrics, [KEY] * 8)}
     return found.values()
 
 
@@ -96,11 +96,8 @@ def test_a_hang_up_reaches_the_replica(cluster, stream):
     assert total(f"requests_total {CHAT} 499") == before + 1
 
 
-def test_deployments_that_are_refused(cluster, monkeypatch):
+def test_an_unknown_option(cluster):
     from kilnlm.server.replicas import application
 
     with pytest.raises(KilnError, match="--host"):
         application({"model": "out", "host": "127.0.0.1"})
-    monkeypatch.delenv("RAY_AUTH_MODE")
-    with pytest.raises(KilnError, match="RAY_AUTH_MODE"):
-        application({"model": "out"})

@@ -55,8 +55,15 @@ def create_app(service: Service, access: Access) -> Starlette:
     ]
     middleware = [Middleware(Gate, access.check_caller)]
     if access.origins:
-        allowed = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"], "expose_headers": ["Retry-After"]}
-        middleware.append(Middleware(CORSMiddleware, access.origins, allow_private_network=True, **allowed))
+        cors = Middleware(
+            CORSMiddleware,
+            allow_origins=access.origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["Retry-After"],
+        )
+        middleware.append(cors)
     return Starlette(routes=routes, middleware=middleware, exception_handlers={HTTPException: _no_route})
 
 

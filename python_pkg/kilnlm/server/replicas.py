@@ -1,7 +1,6 @@
 """Replicas of the server on Ray Serve: `serve run kilnlm.server.replicas:application model=DIR replicas=2`."""
 
 import argparse
-import os
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -48,11 +47,6 @@ def application(options: Mapping[str, Any]) -> Any:
             else:
                 words.append(str(value) if name == "model" else f"{flag}={value}")
     arguments = parser.parse_args(words)
-    if not os.environ.get("RAY_AUTH_MODE"):
-        raise KilnError(
-            "Ray's own ports run code for anyone who reaches them. "
-            "Start Ray with RAY_AUTH_MODE=token, or set that to `disabled` on a network that you trust."
-        )
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="kilnlm",

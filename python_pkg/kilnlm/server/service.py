@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from starlette.requests import ClientDisconnect, Request
@@ -14,7 +14,7 @@ from kilnlm.errors import KilnError
 from kilnlm.generation import Chunk, join_chunks
 from kilnlm.model import Model
 from kilnlm.server.body import read_body
-from kilnlm.server.errors import ApiError, Json, encode, failure, invalid, json_response, refusal
+from kilnlm.server.errors import ApiError, Json, encode, failure, invalid, refusal
 from kilnlm.server.metrics import Metrics
 from kilnlm.server.order import Choice, Order, together
 from kilnlm.server.parameters import MAX_CHOICES
@@ -114,15 +114,18 @@ class Exchange:
         return order
 
     async def _answer_whole(self, order: Order) -> None:
-        async def collect(choice: Choice) -> Json:
-            return choice.whole(join_chunks([chunk async for chunk in self._read(choice)]))
+        async def collect(choice: Choice) -> str:
+            chunks = [chunk async for chunk in self._read(choice)]
+            # Log-probabilities can make a choice megabytes long.
+            return await asyncio.to_thread(lambda: encode(choice.whole(join_chunks(chunks))))
 
-        choices = await together(map(collect, order.choices))
-        await self._end(json_response(self._head(order.whole_object) | {"choices": choices, "usage": order.usage()}))
+        choices = ",".join(await together(map(collect, order.choices)))
+        start = _before_choices(self._head(order.whole_object) | {"usage": order.usage()})
+        await self._end(Response(f"{start}{choices}]}}", media_type="application/json"))
 
     async def _answer_in_events(self, order: Order) -> None:
         head, include_usage = self._head(order.event_object), order.parameters.include_usage
-        start = encode(head | {"usage": None} if include_usage else head)[:-1] + ',"choices":['
+        start = _before_choices(head | {"usage": None} if include_usage else head)
 
         async def relay(choice: Choice) -> None:
             async with aclosing(self._read(choice)) as chunks:
@@ -131,7 +134,8 @@ class Exchange:
 
         self._in_stream = True
         await self._send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS.copy()})
-        await self._write(f"{start}{encode(delta)}]}}" for choice in order.choices for delta in choice.opening())
+        for choice in order.choices:
+            await self._write([f"{start}{encode(delta)}]}}" for delta in choice.opening()])
         await together(map(relay, order.choices))
         usage = [encode(head | {"choices": [], "usage": order.usage()})] if include_usage else []
         await self._end_events([*usage, "[DONE]"])
@@ -157,7 +161,7 @@ class Exchange:
         name = f"{self._kind.id_prefix}-{secrets.token_hex(12)}"
         return {"id": name, "object": kind, "created": int(time.time()), "model": self._service.name}
 
-    async def _write(self, events: Iterable[str], more: bool = True) -> None:
+    async def _write(self, events: list[str], more: bool = True) -> None:
         if text := "".join([f"data: {event}\n\n" for event in events]):
             await self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
@@ -168,3 +172,8 @@ class Exchange:
     async def _end(self, response: Response) -> None:
         self._ending = True
         await response(self._request.scope, self._request.receive, self._send)
+
+
+def _before_choices(fields: Json) -> str:
+    """An object's JSON, left open inside its list of choices."""
+    return encode(fields)[:-1] + ',"choices":['
