@@ -199,6 +199,11 @@ def test_other_parameters_are_refused_by_name(server, path, name, value):
     assert name.removesuffix("s") in error["message"].lower()
 
 
+def test_a_client_that_offers_http_2_as_javas_does(server):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    assert server.call(CHAT, {"messages": HELLO, "max_tokens": 1}, offer).status == 200
+
+
 def test_unknown_routes_and_models(server, client):
     with pytest.raises(openai.NotFoundError) as caught:
         client.models.retrieve("other")

@@ -10,8 +10,8 @@ from commands import fail
 from kilnlm import KilnError, site
 from kilnlm.server import body
 from kilnlm.server.access import Access
-from kilnlm.server.listener import listen
-from servers import CHAT, COMPLETIONS, HELLO, in_thread, read_to_end
+from kilnlm.server.listener import MAX_HEADER_BYTES, listen
+from servers import CHAT, COMPLETIONS, HELLO, PATIENCE, in_thread, read_to_end
 
 SHORT = {"messages": HELLO, "max_tokens": 1}
 KEY = {"Authorization": "Bearer sesame"}
@@ -141,6 +141,12 @@ def test_the_size_of_a_body(server):
     assert server.refusal(CHAT, padded(body.MAX_BYTES + 1))["status"] == 413
     assert server.refusal(CHAT, iter([padded(body.MAX_BYTES), b" "]))["status"] == 413
     assert server.refusal(CHAT, b"", {"Content-Length": str(2**40)})["status"] == 413
+
+
+def test_headers_that_never_end(server):
+    connection = socket.create_connection(("127.0.0.1", server.port), PATIENCE)
+    connection.sendall(b"GET /health HTTP/1.1\r\nCookie: ".ljust(MAX_HEADER_BYTES + 1, b"a"))
+    assert read_to_end(connection).startswith(b"HTTP/1.1 400")
 
 
 def test_a_body_that_never_ends(server, monkeypatch):

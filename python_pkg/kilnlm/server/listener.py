@@ -19,6 +19,7 @@ GRACE_SECONDS = 5
 FAREWELL_SECONDS = 1
 # Longer than clients and balancers keep an idle connection, so that none reuses one as it closes.
 KEEP_ALIVE_SECONDS = 95
+MAX_HEADER_BYTES = 2**16
 
 
 def listen(host: str, port: int, access: Access) -> socket.socket:
@@ -41,6 +42,9 @@ class Server(uvicorn.Server):
     def __init__(self, service: Service, access: Access) -> None:
         config = uvicorn.Config(
             create_app(service, access),
+            # httptools is a little quicker, but takes headers of any size and drops a body that comes with `Upgrade`.
+            http="h11",
+            h11_max_incomplete_event_size=MAX_HEADER_BYTES,
             ws="none",
             lifespan="off",
             log_level="warning",
