@@ -141,7 +141,7 @@ class Kept:
         k, listed = self._k, self._list
         central, partial = k.let(which == CUT_AROUND_CENTRE), k.let(which >= RANK)
         depth = select(central, self.centre.value + pivot - listed.stride * 0.125, select(partial, pivot, LOWEST))
-        listed.extend(k.let(greatest(depth, self._floor.value)), select(partial, listed.stride, 0.0))
+        listed.extend(k.let(greatest(depth, self._floor.value)), select(partial, listed.stride * 0.5, 0.0))
 
         def keys_of(logits: Expr) -> Expr:
             return k.let(select(central, self._nearness(logits), logits))
