@@ -72,14 +72,20 @@ def test_schemas_at_the_limits_are_taken_and_others_refused_by_name():
     def wide(count):
         return {"properties": {f"p{at}": INTEGER for at in range(count)}}
 
-    taken = [nested(64), chain(200), wide(100), {"enum": list(range(1000))}, {"type": "string", "maxLength": 10**12}]
+    taken = [nested(64), chain(126), wide(1000), {"enum": list(range(1000))}, {"type": "string", "maxLength": 10**12}]
     refused = {
         "nested more than 64 deep": nested(65),
-        "more than 200 places": chain(201),
+        "more than 250 deep": chain(127),
+        "more than 1000 parts": wide(1001),
+        "'enum' is longer than 2000": {"enum": list(range(2001))},
+        "'pattern' is longer than 1000": {"pattern": "a?" * 501},
         "longer than 100000 characters": {"description": "a" * 100_000},
         "is longer than": {"enum": list(range(200_000))},
     }
-    for run, also in [(in_python, {}), (in_node, {f"'{name}'": schema for name, schema in ONLY_PYTHON.items()})]:
+    not_in_python = {"'pattern' occurs more than 8": {"allOf": [{"pattern": f"a{at}"} for at in range(9)]}}
+    not_in_node = {f"'{name}'": schema for name, schema in ONLY_PYTHON.items()}
+    not_in_node["'pattern' is nested"] = {"pattern": "(" * 33 + ")" * 33}
+    for run, also in [(in_python, not_in_python), (in_node, not_in_node)]:
         schemas = [*taken, *refused.values(), *also.values()]
         answers = run((files(), [request(response_format=held_to(schema), max_tokens=8) for schema in schemas]))
         assert [answer.get("error") for answer in answers[: len(taken)]] == [None] * len(taken)

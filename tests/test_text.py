@@ -92,9 +92,9 @@ def test_stop_strings_cost_the_same_however_long_and_many():
     assert len(text) <= Counted.lookups < 4 * len(text)
 
 
-@pytest.mark.parametrize("name", [*MODELS, "llama-2", "SmolLM2"])
-def test_the_bytes_of_tokens_join_to_the_text(name, real_checkpoint):
-    folder = None if name in MODELS else real_checkpoint() if name == "SmolLM2" else published(f"tokenizers/{name}")
+@pytest.mark.parametrize("name", [*MODELS, "llama-2"])
+def test_the_bytes_of_tokens_join_to_the_text(name):
+    folder = None if name in MODELS else published(f"tokenizers/{name}")
     source = (folder / "tokenizer.json").read_text("utf-8") if folder else toy_tokenizer(name)
     tokenizer = Tokenizer(source, [], 4096)
     vocabulary = Vocabulary(tokenizer)

@@ -2,14 +2,16 @@
 
 import json
 import random
+import re
 
 import pytest
 from tokenizers import Tokenizer
 
 import kilnlm
 from kilnlm.generation import join_chunks
+from kilnlm_compile.tokenizer import export_tokenizer
 from structured_cases import MESSAGES, held_to, in_node, in_python, request, tool, validate
-from text_cases import FORMATS, published, spell, toy_files
+from text_cases import FORMATS, manifest_of, published, spell, toy_files
 
 WEATHER = {
     "type": "object",
@@ -46,9 +48,14 @@ NATIVE = {
 }
 
 
-def test_every_published_template_takes_tools():
+@pytest.mark.parametrize(
+    "pattern", ["qwen3$|llama-3.2|mistral-v0.3|smollm2", pytest.param("", marks=pytest.mark.thorough)]
+)
+def test_published_templates_take_tools(pattern):
     jobs, names = [], []
     for path in sorted(published("templates").glob("*.jinja")):
+        if not re.match(pattern, path.stem):
+            continue
         form, written = NATIVE.get(path.stem, ("plain", HERMES))
         source = path.read_text("utf-8")
         template = {"default": FORMATS["plain"]["template"], "tool_use": source} if "tool_use" in path.stem else source
@@ -100,9 +107,22 @@ def test_what_is_not_a_call_is_never_lost():
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("run", [in_python, in_node])
+@pytest.mark.parametrize(("tokenizer", "template"), [("mistral-v0.2", "mistral-v0.3"), ("qwen2", "qwen2.5")])
+def test_random_calls_in_a_published_vocabulary_are_valid(run, tokenizer, template):
+    folder = published(f"tokenizers/{tokenizer}")
+    export = export_tokenizer(folder)
+    source = published(f"templates/{template}.jinja").read_text("utf-8")
+    files = manifest_of(export), export.files["tokenizer.json"].decode(), source
+    for answer in run((files, [request(tools=TOOLS[:1], tool_choice="required", parallel_tool_calls=False)] * 10)):
+        assert (answer["text"], len(answer["calls"])) == ("", 1)
+        validate(answer["calls"][0]["arguments"], WEATHER)
+
+
+@pytest.mark.thorough
 def test_a_model_that_knows_no_tools_calls_one_and_uses_its_result(real_artifact):
     messages = [{"role": "user", "content": "What will the weather be in Paris for the next 3 days?"}]
-    with kilnlm.load(real_artifact("360M", "q8"), "cpu", threads=1) as model:
+    with kilnlm.load(real_artifact(), "cpu", threads=1) as model:
 
         def ask(**options):
             return join_chunks(model.chat(messages, temperature=0, max_tokens=80, **options))

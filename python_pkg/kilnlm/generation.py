@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from kilnlm.artifact import Manifest
 from kilnlm.errors import ContextLengthError, KilnError
 from kilnlm.messages import Message, check_messages
-from kilnlm.options import Settings, in_range, resolve_options
+from kilnlm.options import GenerateOptions, Settings, in_range, resolve_options
 from kilnlm.reply import Chunk, Reply, join_chunks
 from kilnlm.sampling import Draw, Request
 from kilnlm.structured.calls import HERMES, MISTRAL, CallFormat, CallParser
@@ -25,11 +26,19 @@ if TYPE_CHECKING:
     from kilnlm.structured.grammar import Grammars
     from kilnlm.template import ChatTemplate, Templates
 
-__all__ = ["Chunk", "Generator", "Reply", "TokenIds", "join_chunks"]
+__all__ = ["Chunk", "Generator", "Reply", "ReplyOptions", "TokenIds", "join_chunks"]
 
 TokenIds = Sequence[int] | NDArray[np.integer]
 
 _CHAT_OPTIONS = ("tools", "chat_template_kwargs")
+
+
+class ReplyOptions(GenerateOptions, total=False):
+    response_format: dict[str, Any] | None
+    tools: Sequence[dict[str, Any]] | None
+    tool_choice: str | dict[str, Any] | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 class Generator:
@@ -94,6 +103,8 @@ class Generator:
             form = self._native_format(bool(tools))
             if form is None:
                 messages, tools = as_plain_text(messages, tools), []
+                # A model that has not learned to call tools has not learned to stop calling them.
+                shape = replace(shape, single_call=shape.single_call or not options.get("parallel_tool_calls"))
             elif form.marker == MISTRAL.marker:
                 messages = with_short_ids(messages)
         prompt = self.template.encode(messages, tools or None, options.get("chat_template_kwargs"))

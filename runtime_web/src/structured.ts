@@ -42,6 +42,8 @@ export default class Structured {
       if (!native) [turns, tools] = [asPlainText(chat.turns, tools), []];
       else if (native.marker === MISTRAL.marker) turns = withShortIds(chat.turns);
     }
+    // A model that has not learned to call tools has not learned to stop calling them.
+    shape.singleCall ||= !native && !options.parallel_tool_calls;
     const form = native ?? HERMES;
     const names = [...shape.arguments.keys()];
     const ebnf = shape.needsGrammar && writeGrammar(shape, form, this.#dropsFirstSpace());

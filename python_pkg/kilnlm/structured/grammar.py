@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 
 from kilnlm.errors import KilnError
 from kilnlm.structured.calls import MARKERS, CallFormat
-from kilnlm.structured.schema import Schema, refuse
+from kilnlm.structured.schema import MAX_PARTS, Schema, refuse
 from kilnlm.structured.shape import Shape
 from kilnlm.tokenizer import Tokenizer
 from kilnlm.vocabulary import Vocabulary
 
 # Where whitespace is free, small models write it for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+# Each optional property takes four items of a row.
+_LIMITS = llguidance.LLParserLimits(max_items_in_row=5 * MAX_PARTS, verbose_errors=False)
 
 
 class Grammars:
@@ -88,7 +89,7 @@ class _TokenSource:
     def __call__(self, data: bytes) -> list[int]:
         """The usual tokens of some text that the grammar forces, in the middle of a reply."""
         # What a tokenizer puts in front of a text goes in front of the NUL.
-        ids = self._tokenizer.encode("\0" + data.decode())
+        ids = self._tokenizer.library.encode("\0" + data.decode(), add_special_tokens=False).ids
         start, length = len(ids), 0
         while start and length < len(data):
             start -= 1
@@ -130,4 +131,7 @@ def _text(text: str) -> str:
 def _reason(matcher: llguidance.LLMatcher) -> str:
     """llguidance's message, without the grammar that it quotes."""
     message = re.split(r"\n +\d+ \| |\n<non-verbose", matcher.get_error())[0]
+    if "coerce_one_of" in message:
+        return "'oneOf' has schemas that may overlap; use 'anyOf'"
+    message = re.sub(r"(?s)regex parse error:.*\nerror:", "'pattern' is not supported:", message)
     return " ".join(message.rpartition("failed to compile JSON schema: ")[2].split())[:300].rstrip(".")

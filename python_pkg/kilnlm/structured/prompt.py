@@ -20,8 +20,9 @@ _INSTRUCTIONS = """You can call these functions:
 To call one, reply with its name and arguments in this form:
 <tool_call>
 {{"name": "NAME", "arguments": {{"ARGUMENT": "VALUE"}}}}
-</tool_call>
-Its result will come back between <tool_response> tags. Use that to answer the user."""
+</tool_call>"""
+# Without this, SmolLM2 repeats the result or the call.
+_AFTER_RESULTS = "Use this result to answer my question in your own words."
 _PROBE_TOOLS = [{"type": "function", "function": {"name": "f", "description": "TOOL_PROBE"}}]
 _PROBE: list[Message] = [
     {"role": "user", "content": "a"},
@@ -83,7 +84,9 @@ def as_plain_text(messages: Sequence[Message], tools: Tools) -> list[Message]:
         for call in message.get("tool_calls", []):
             parts.append(HERMES.marker + HERMES.lead + _json(call["function"]) + HERMES.close)
         if _is_result(message):
-            parts = [f"<tool_response>\n{message['content']}\n</tool_response>"]
+            parts = [f"Function result: {message['content']}"]
+            if index + 1 == len(messages) or messages[index + 1]["role"] == "assistant":
+                parts.append(_AFTER_RESULTS)
         role = "user" if _is_result(message) else message["role"]
         # Some templates insist that the user and the assistant take turns.
         if role == "user" and index and _is_result(messages[index - 1]):

@@ -1,18 +1,21 @@
 """Checks a JSON Schema, and rewrites it so that whatever llguidance makes of it is valid under the original."""
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
 from kilnlm.errors import KilnError
+from kilnlm.structured.values import plain_copy
 
 Schema = dict[str, Any]
 
-MAX_CHARACTERS = 100_000
-MAX_NESTING = 64
-MAX_REFERENCES = 200
+# Well past these, llguidance runs out of stack, which ends the process, or takes minutes.
+MAX_PARTS = 1000
+MAX_REFERENCE_DEPTH = 250
+MAX_ENUM = 2000
+MAX_PATTERN = 1000
+MAX_JOINT_PATTERNS = 8
 MAX_LEAST = 10_000
 
 # llguidance cannot count much further.
@@ -23,35 +26,15 @@ _UNSUPPORTED = re.compile(
     r"not|if|then|else|(min|max)?[cC]ontains|uniqueItems|propertyNames|dependent(Required|Schemas)|dependencies"
     r"|unevaluated(Items|Properties)|\$(dynamic|recursive)Ref"
 )
-_SHAPES: dict[str, type] = dict.fromkeys([*_BRANCHES, "prefixItems", "required", "enum"], list)
+_SHAPES: dict[str, Any] = dict.fromkeys([*_BRANCHES, "prefixItems", "required", "enum"], list)
 _SHAPES |= {"properties": dict, "patternProperties": dict, "$ref": str, "pattern": str, "format": str}
+_LONGEST = {"enum": MAX_ENUM, "pattern": MAX_PATTERN}
 # llguidance lets any year have 29 February, and any minute a 60th second.
 _LEAP_YEAR = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00"
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _DATE = f"({_YEAR}-(02-([01].|2[0-8])|(0[^2]|1.)-..)|({_LEAP_YEAR})-02-29)"
 _TIME = "..:..:[0-5].*"
 _FORMAT_PATTERNS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}T{_TIME}$"}
-
-
-def plain_copy(value: Any, where: str) -> Any:
-    """A copy of a JSON value that is within the limits of size and nesting."""
-    level, count = [value], 0
-    for _ in range(MAX_NESTING + 1):
-        nested = [item.values() if isinstance(item, dict) else item for item in level if _nests(item)]
-        count += sum(map(len, nested))
-        level = [item for items in nested for item in items] if count <= MAX_CHARACTERS else []
-    if nested:
-        raise KilnError(f"{where} is nested more than {MAX_NESTING} deep.")
-    try:
-        text = (
-            json.dumps(value, ensure_ascii=False, allow_nan=False, separators=",:") if count <= MAX_CHARACTERS else ""
-        )
-        text.encode()
-    except (TypeError, ValueError) as error:
-        raise KilnError(f"{where} is not JSON: {error}.") from error
-    if not 0 < len(text) <= MAX_CHARACTERS:
-        raise KilnError(f"{where} is longer than {MAX_CHARACTERS} characters.")
-    return json.loads(text)
 
 
 def refuse(where: str, reason: str) -> NoReturn:
@@ -61,10 +44,13 @@ def refuse(where: str, reason: str) -> NoReturn:
 def enforceable(schema: Schema, where: str) -> Schema:
     root: Schema = plain_copy(schema, where)
     targets: dict[str, Any] = {}
-    nodes, seen = [root], {id(root)}
+    nodes, seen, parts = [root], {id(root)}, 0
     for node in nodes:
         _check_keywords(node, where)
         children = list(_children(node))
+        parts += len(children) + len(set(node.get("required", [])) - node.get("properties", {}).keys())
+        if parts > MAX_PARTS:
+            refuse(where, f"it has more than {MAX_PARTS} parts")
         if "$ref" in node:
             children.append(targets.setdefault(node["$ref"], _resolve(root, node["$ref"], where)))
         for child in children:
@@ -73,8 +59,11 @@ def enforceable(schema: Schema, where: str) -> Schema:
             if isinstance(child, dict) and id(child) not in seen:
                 seen.add(id(child))
                 nodes.append(child)
-    if len(targets) > MAX_REFERENCES:
-        refuse(where, f"'$ref' names more than {MAX_REFERENCES} places")
+    if sum(map(_reference_depth, targets.values())) > MAX_REFERENCE_DEPTH:
+        refuse(where, f"'$ref' may lead more than {MAX_REFERENCE_DEPTH} deep")
+    patterns = sum(("pattern" in node) + len(node.get("patternProperties", {})) for node in nodes)
+    if patterns > MAX_JOINT_PATTERNS and any(map(_joins_patterns, nodes)):
+        refuse(where, f"'pattern' occurs more than {MAX_JOINT_PATTERNS} times beside 'allOf' or the like")
     if targets and any("$id" in node for node in nodes[1:]):
         refuse(where, "'$id' below the root changes what '$ref' means")
     closable = not any(map(_combines_objects, nodes))
@@ -96,10 +85,14 @@ def _check_keywords(node: Schema, where: str) -> None:
     for name, value in node.items():
         if _UNSUPPORTED.fullmatch(name):
             refuse(where, f"'{name}' is not supported")
-        if not isinstance(value, _SHAPES.get(name, object)):
+        if name in _SHAPES and type(value) is not _SHAPES[name]:
             refuse(where, f"'{name}' has the wrong type")
         if name in ("minItems", "minLength") and isinstance(value, int) and value > MAX_LEAST:
             refuse(where, f"'{name}' is over {MAX_LEAST}")
+        if name in _LONGEST and len(value) > _LONGEST[name]:
+            refuse(where, f"'{name}' is longer than {_LONGEST[name]}")
+        if name == "patternProperties" and any(len(pattern) > MAX_PATTERN for pattern in value):
+            refuse(where, f"'{name}' has a pattern longer than {MAX_PATTERN}")
         # Each of the rest is something that llguidance accepts and gets wrong.
         if name in ("const", "enum") and _has_long_integer(value):
             refuse(where, f"'{name}' holds an integer beyond 2^53")
@@ -155,6 +148,19 @@ def _check_finite(targets: dict[str, Any], where: str) -> None:
         refuse(where, f"'$ref' to {min(targets.keys() - finite)[:100]} recurs without end")
 
 
+def _reference_depth(node: Any) -> int:
+    """How many levels down a schema's deepest `$ref` lies, or 0. No chain of references is deeper than their sum."""
+    if not isinstance(node, dict):
+        return 0
+    below = max(map(_reference_depth, _children(node)), default=0)
+    return below + 1 if below or "$ref" in node else 0
+
+
+def _joins_patterns(node: Schema) -> bool:
+    joined = len(node.get("allOf", [])) > 1 or len(node.keys() & {"pattern", "$ref", *_BRANCHES}) > 1
+    return joined or "patternProperties" in node
+
+
 def _combines_objects(node: Schema) -> bool:
     """Whether several schemas judge one object, so that shutting properties out of one would change the verdict."""
     parts = node.keys() & {"$ref", "anyOf", "oneOf", "allOf", "const", "enum"}
@@ -169,10 +175,6 @@ def _lists_its_properties(node: Schema) -> bool:
 
 
 def _has_long_integer(value: Any) -> bool:
-    if _nests(value):
+    if isinstance(value, dict | list):
         return any(map(_has_long_integer, value.values() if isinstance(value, dict) else value))
     return isinstance(value, int) and abs(value) >= _EXACT_INTEGERS
-
-
-def _nests(value: object) -> bool:
-    return isinstance(value, dict | list | tuple)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from kilnlm.errors import KilnError
-from kilnlm.structured.schema import Schema, enforceable, plain_copy
+from kilnlm.structured.schema import Schema, enforceable
+from kilnlm.structured.values import plain_copy
 
 OPTIONS = ("response_format", "tools", "tool_choice", "parallel_tool_calls")
 MAX_TOOLS = 128

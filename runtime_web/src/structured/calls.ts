@@ -1,7 +1,7 @@
 /** The ways in which models write tool calls, and a reader that picks the calls out of streamed text. */
 
 import { randomId } from "../text/ids.ts";
-import { isObject } from "./schema.ts";
+import { isObject } from "../text/messages.ts";
 
 /** Calls are written as `marker lead CALL between CALL ... close`, where a CALL is a JSON object. */
 export interface CallFormat {

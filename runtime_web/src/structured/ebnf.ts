@@ -8,7 +8,7 @@
 import { boundedNumber } from "./numbers.ts";
 import { formatGrammar, patternGrammar } from "./patterns.ts";
 import { literal, type Rules } from "./rules.ts";
-import { checkSchema, isObject, KEYWORDS, type Keywords, keywordsOf, refuse, type Schema, typesOf } from "./schema.ts";
+import { checkSchema, KEYWORDS, type Keywords, keywordsOf, refuse, type Schema, typesOf } from "./schema.ts";
 
 const COMMA = '", "';
 const QUOTE = literal('"');
@@ -159,7 +159,7 @@ export class SchemaWriter {
   }
 
   #resolved(schema: Schema | undefined): Keywords {
-    if (!isObject(schema)) return {};
+    if (typeof schema !== "object") return {};
     return typeof schema.$ref === "string" ? this.#resolved(this.#targets.get(schema.$ref)) : schema;
   }
 }

@@ -4,7 +4,7 @@ import { characters, PLAIN } from "./ranges.ts";
 import { literal, type Rules } from "./rules.ts";
 import { refuse } from "./schema.ts";
 
-const MAX_PATTERN = 1000;
+const MAX_GROUP_DEPTH = 32;
 const MAX_REPEATS = 10_000;
 // XGrammar works out masks in advance for each place of a short count, and so keeps their steps quick.
 const SHORT_COUNT = 128;
@@ -44,7 +44,6 @@ export function formatGrammar(rules: Rules, format: string): string {
 
 /** What goes between the quotes. */
 export function patternGrammar(rules: Rules, pattern: string): string {
-  if (pattern.length > MAX_PATTERN) refuse(`'pattern' is longer than ${MAX_PATTERN} characters`);
   if (/\[:\^?[a-z]+:\]/.test(pattern)) refuse("'pattern' has a POSIX class");
   // Many patterns escape punctuation that JavaScript's Unicode mode does not let them.
   const source = pattern.replace(/\\([\s\S])/g, (whole, escaped) =>
@@ -64,6 +63,7 @@ export function patternGrammar(rules: Rules, pattern: string): string {
   for (const match of source.slice(Number(starts), source.length - Number(ends)).matchAll(PART)) {
     const [, opening, count, sign, unsupported, atom] = match;
     if (unsupported) refuse("'pattern' has a look-around, a back-reference or an anchor inside it");
+    if (groups.length > MAX_GROUP_DEPTH + 1) refuse(`'pattern' is nested more than ${MAX_GROUP_DEPTH} deep`);
     if (atom && !atoms.has(atom)) atoms.set(atom, oneOf(rules, atom));
     if (opening) groups.push([[]]);
     else if (sign === "|") groups.at(-1)?.push([]);

@@ -11,8 +11,9 @@ ${listed}
 To call one, reply with its name and arguments in this form:
 <tool_call>
 {"name": "NAME", "arguments": {"ARGUMENT": "VALUE"}}
-</tool_call>
-Its result will come back between <tool_response> tags. Use that to answer the user.`;
+</tool_call>`;
+// Without this, SmolLM2 repeats the result or the call.
+const AFTER_RESULTS = "Use this result to answer my question in your own words.";
 const PROBE_TOOLS: Tool[] = [{ type: "function", function: { name: "f", description: "TOOL_PROBE" } }];
 const PROBE = [
   { role: "user", content: "a" },
@@ -63,8 +64,8 @@ export function asPlainText(turns: Turn[], tools: Tool[]): Turn[] {
   const plain: { role: string; parts: string[] }[] = [];
   for (const [index, { role, content, tool_calls = [] }] of turns.entries()) {
     const calls = tool_calls.map((call) => HERMES.marker + HERMES.lead + json(call.function) + HERMES.close);
-    const parts =
-      role === "tool" ? [`<tool_response>\n${content}\n</tool_response>`] : [content, ...calls].filter(Boolean);
+    const parts = role === "tool" ? [`Function result: ${content}`] : [content, ...calls].filter(Boolean);
+    if (role === "tool" && (turns[index + 1]?.role ?? "assistant") === "assistant") parts.push(AFTER_RESULTS);
     // Some templates insist that the user and the assistant take turns.
     if (/user|tool/.test(role) && turns[index - 1]?.role === "tool") plain.at(-1)?.parts.push(...parts);
     else plain.push({ role: role === "tool" ? "user" : role, parts });

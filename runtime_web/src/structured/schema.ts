@@ -1,6 +1,6 @@
 /** Checks a JSON Schema, and answers questions about its parts. */
 
-import { KilnError, messageOf } from "../errors.ts";
+import { isObject } from "../text/messages.ts";
 
 /** The keywords that restrict a value and that can be enforced. Most others only annotate. */
 export interface Keywords {
@@ -32,9 +32,10 @@ export interface Keywords {
 
 export type Schema = Keywords | boolean;
 
-const MAX_CHARACTERS = 100_000;
-const MAX_NESTING = 64;
-const MAX_REFERENCES = 200;
+// Well past these, XGrammar runs out of stack, and does not recover.
+const MAX_PARTS = 1000;
+const MAX_REFERENCE_DEPTH = 250;
+const LONGEST = { enum: 2000, pattern: 1000 };
 const MAX_LEAST = 10_000;
 
 const TYPES = ["object", "array", "string", "number", "integer", "boolean", "null"];
@@ -82,50 +83,23 @@ export function refuse(reason: string): never {
   throw new Unenforceable(reason);
 }
 
-export function isObject(value: unknown): value is Record<string, unknown> {
-  return typeof value === "object" && value !== null && !Array.isArray(value);
-}
-
-/** A copy of a JSON value that is within the limits of size and nesting. */
-export function plainCopy<T>(value: T, where: string): T {
-  const tooLong = () => new KilnError(`${where} is longer than ${MAX_CHARACTERS} characters.`);
-  let level: unknown[] = [value];
-  for (let depth = 0, count = 0; level.length > 0; depth++) {
-    const nested = level.filter((item) => typeof item === "object" && item !== null);
-    if (depth === MAX_NESTING && nested.length) throw new KilnError(`${where} is nested more than ${depth} deep.`);
-    level = nested.flatMap((item) => {
-      const members = Object.values(item);
-      count += members.length;
-      if (count > MAX_CHARACTERS) throw tooLong();
-      return members;
-    });
-  }
-  let text: string;
-  try {
-    text = JSON.stringify(value, (key, item) => {
-      if (typeof item === "number" && !Number.isFinite(item)) throw new Error(`it holds ${item}`);
-      if (!(key + (isString(item) ? item : "")).isWellFormed()) throw new Error("it holds a lone surrogate");
-      return item;
-    });
-  } catch (cause) {
-    throw new KilnError(`${where} is not JSON: ${messageOf(cause)}.`, { cause });
-  }
-  if (text.length > MAX_CHARACTERS) throw tooLong();
-  return JSON.parse(text);
-}
-
 /** Checks every part of a schema, and gives the one that each `$ref` names. */
 export function checkSchema(root: Keywords): Map<string, Schema> {
   const targets = new Map<string, Schema>();
   const nodes = new Set([root]);
+  let parts = 0;
   for (const node of nodes) {
     checkKeywords(node);
-    const children = [Object.values(node.properties ?? {}), node.anyOf, node.oneOf, node.allOf, node.prefixItems];
-    const all = [...children, node.items, node.additionalItems, node.additionalProperties].flat();
+    const children = childrenOf(node);
+    const unlisted = node.required?.filter((name) => !Object.hasOwn(node.properties ?? {}, name));
+    parts += children.length + new Set(unlisted).size;
+    if (parts > MAX_PARTS) refuse(`it has more than ${MAX_PARTS} parts`);
     if (node.$ref !== undefined) targets.set(node.$ref, resolve(root, node.$ref));
-    for (const child of [...all, targets.get(node.$ref ?? "")]) if (isObject(child)) nodes.add(child);
+    for (const child of [...children, targets.get(node.$ref ?? "")]) if (isObject(child)) nodes.add(child);
   }
-  if (targets.size > MAX_REFERENCES) refuse(`'$ref' names more than ${MAX_REFERENCES} places`);
+  if ([...targets.values()].reduce((sum, target) => sum + referenceDepth(target), 0) > MAX_REFERENCE_DEPTH) {
+    refuse(`'$ref' may lead more than ${MAX_REFERENCE_DEPTH} deep`);
+  }
   if (targets.size && [...nodes].slice(1).some((node) => "$id" in node)) {
     refuse("'$id' below the root changes what '$ref' means");
   }
@@ -150,9 +124,25 @@ function checkKeywords(node: Keywords): void {
   }
   for (const name of keywordsOf(node)) {
     if (!KEYWORDS[name][0](node[name])) refuse(`'${name}' has the wrong type`);
+    if ((name === "enum" || name === "pattern") && Number(node[name]?.length) > LONGEST[name]) {
+      refuse(`'${name}' is longer than ${LONGEST[name]}`);
+    }
     if (/^min(Items|Length)/.test(name) && Number(node[name]) > MAX_LEAST) refuse(`'${name}' is over ${MAX_LEAST}`);
     if (/^(const|enum)/.test(name) && hasLongInteger(node[name])) refuse(`'${name}' holds an integer beyond 2^53`);
   }
+}
+
+function childrenOf(node: Keywords): Schema[] {
+  const lists = [Object.values(node.properties ?? {}), node.anyOf, node.oneOf, node.allOf, node.prefixItems];
+  const children = [...lists, node.items, node.additionalItems, node.additionalProperties].flat();
+  return children.filter((child) => child !== undefined);
+}
+
+/** How many levels down a schema's deepest `$ref` lies, or 0. No chain of references is deeper than their sum. */
+function referenceDepth(node: Schema): number {
+  if (typeof node === "boolean") return 0;
+  const below = Math.max(0, ...childrenOf(node).map(referenceDepth));
+  return below || "$ref" in node ? below + 1 : 0;
 }
 
 function hasLongInteger(value: unknown): boolean {

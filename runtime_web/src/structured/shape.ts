@@ -1,7 +1,9 @@
 /** Checks `response_format` and the options for tools, and says what a reply may be. */
 
 import { KilnError } from "../errors.ts";
-import { isObject, type Keywords, plainCopy } from "./schema.ts";
+import { isObject } from "../text/messages.ts";
+import type { Keywords } from "./schema.ts";
+import { plainCopy } from "./values.ts";
 
 export interface Tool {
   type: "function";
