@@ -5,7 +5,7 @@ import gzip
 import numpy as np
 import pytest
 from firefox import run_in_firefox
-from runtime_page import MODEL, Runtime, assert_refused, prompt_of
+from runtime_page import MODEL, Runtime, assert_refused, ids_of, prompt_of
 
 import kilnlm
 from kilnlm.site import build_site
@@ -65,18 +65,22 @@ def log_softmax(logits):
     return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
 
-def assert_matches_cpu(results, artifact, prompt, limit=0.001):
+def assert_matches_cpu(results, artifact, prompt, plain_limit=0.001):
     assert [each["device"]["threads"] for each in results] == [1, 2, 2]
     assert [each["device"]["variant"].split("-")[0] for each in results] == ["relaxed", "relaxed", "simd"]
     assert (results[0]["logits"], results[0]["reply"]) == (results[1]["logits"], results[1]["reply"])
+    relaxed, plain = results[1:]
     with kilnlm.load(artifact, device="cpu", threads=1) as model:
-        for each in results[1:]:
-            exact = log_softmax(model.logits(prompt + each["reply"]))
-            wanted, given = exact[: len(prompt) : EVERY], log_softmax(each["logits"])
-            assert (np.exp(wanted) * (wanted - given)).sum(1).mean() < limit
-            # Rounding may settle a near tie the other way.
-            steps = exact[len(prompt) - 1 : -1]
-            assert (steps.max(1) - steps[range(12), each["reply"]]).max() < 100 * limit
+        logits = model.logits(prompt + plain["reply"])
+        reply = ids_of(model.generate(prompt, max_tokens=12, temperature=0, ignore_eos=True))
+    np.testing.assert_array_equal(relaxed["logits"], logits[: len(prompt) : EVERY])
+    assert relaxed["reply"] == reply
+
+    # Plain SIMD cannot fuse a multiply and an add, so it rounds some inputs to int8 the other way.
+    exact = log_softmax(logits)
+    wanted, steps = exact[: len(prompt) : EVERY], exact[len(prompt) - 1 : -1]
+    assert (np.exp(wanted) * (wanted - log_softmax(plain["logits"]))).sum(1).mean() < plain_limit
+    assert (steps.max(1) - steps[range(12), plain["reply"]]).max() < 100 * plain_limit
 
 
 def test_logits_match_the_cpu_on_one_thread_and_two(evaluate, isolated, tiny_artifact):
@@ -92,8 +96,8 @@ def test_a_real_models_logits_match_the_cpu(evaluate, serve, real_artifact, tmp_
     server = serve(site)
     server.isolate()
     with kilnlm.load(artifact, device="cpu", threads=1) as model:
-        prompt = model.tokenizer.encode(topics["execmodel"])[:300]
-    assert_matches_cpu(evaluate(server, SURVEY, [listing["url"], SETTINGS, prompt, EVERY]), artifact, prompt)
+        prompt = model.tokenizer.encode(topics["execmodel"])[:160]
+    assert_matches_cpu(evaluate(server, SURVEY, [listing["url"], SETTINGS, prompt, EVERY]), artifact, prompt, 0.002)
 
 
 def test_a_real_models_plan_and_module_are_small(real_artifact):

@@ -19,8 +19,6 @@ RESERVED_BYTES = 2**17
 LLVM = {
     "mtriple": "wasm32-unknown-unknown-wasm",
     "vector-width": 128,
-    # Without this, a multiply and an add fuse only on vectors of four.
-    "fast-math-contract": True,
     # Strength reduction forgets that addresses do not wrap, which costs an addition for each load.
     "cl-opt": ["-disable-lsr:bool=1"],
 }

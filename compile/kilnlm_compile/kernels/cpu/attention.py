@@ -29,6 +29,8 @@ from kilnlm_compile.kernels.vectors import (
 )
 
 PARTS, DEALT = 8, 4
+# The lanes that add up a row's weight. They are as many on every processor, which then all give the same bits too.
+TALLIES = 4
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class Attention:
         rows = k.let((end - first) * heads.group)
         bands = k.let(ceil_div(rows, band))
         mine, sums, shares = k.scratch(capacity * dim), k.scratch(capacity * dim), k.scratch(band * PAGE)
-        tops, fades, weights = k.scratch(capacity), k.scratch(band), k.scratch(capacity * k.lanes)
+        tops, fades, weights = k.scratch(capacity), k.scratch(band), k.scratch(capacity * TALLIES)
         totals = None if self.split else _Totals(k, capacity, dim)
 
         def locate(row: Expr) -> tuple[Expr, Expr]:
@@ -104,7 +106,7 @@ class Attention:
         with k.loop(own_part, least(own_part + 1, parts)) if self.split else k.loop(parts) as part:
             with k.loop(bands * band) as row:
                 sums.clear(row * dim, dim)
-                weights.clear(row * k.lanes, k.lanes)
+                weights.clear(row * TALLIES, TALLIES)
                 tops[row] = -HUGE
             turns = (k.let(_pages_before(limit, part)) for limit in (first_page, end_page))
             with k.loop(*turns) as turn, k.loop(bands) as band_index:
@@ -127,14 +129,14 @@ class Attention:
                     fade = k.let(k.exp2(tops[row] - top))
                     shares.store(offset * PAGE, share)
                     tops[row], fades[offset] = top, fade
-                    weight = weights.load(row * k.lanes, k.lanes) * fade + k.across_lanes(add, share, down_to=k.lanes)
-                    weights.store(row * k.lanes, weight)
+                    weight = weights.load(row * TALLIES, TALLIES) * fade + k.across_lanes(add, share, down_to=TALLIES)
+                    weights.store(row * TALLIES, weight)
 
                 values_at = k.let(heads.values_at(page, kv_head))
                 product.run(shares, 0, PAGE, values_at, dim, sums, k.let(top_row * dim), fades.__getitem__)
 
             with k.loop(rows) as row:
-                weight = k.across_lanes(add, weights.load(row * k.lanes, k.lanes))
+                weight = k.across_lanes(add, weights.load(row * TALLIES, TALLIES))
                 if totals:
                     totals.add(row, sums, row * dim, tops[row], weight)
                 else:

@@ -1,15 +1,18 @@
 """WebAssembly as an instruction set: its three ways to multiply bytes, and what stands in for f16."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from tvm import tirx
+from tvm_ffi import structural_map
 
 from kilnlm_compile.formats import Q4, Q8, Format
-from kilnlm_compile.kernels.builder import Builder
+from kilnlm_compile.kernels.builder import Builder, Template
 from kilnlm_compile.kernels.cpu.builder import CpuBuilder, Memory
 from kilnlm_compile.kernels.cpu.isa import Dot, Isa, intrinsic, sum_runs
-from kilnlm_compile.kernels.vectors import Expr, bitcast, convert, lanes_of, select, splat, total, unsigned
+from kilnlm_compile.kernels.vectors import Expr, bitcast, convert, join, lanes_of, pick, select, splat, total, unsigned
 
+RELAXED = "+relaxed-simd"
 # From an f16's bias of the exponent to an f32's.
 REBIAS = 127 - 15
 DROPPED_BITS = 23 - 10
@@ -37,6 +40,10 @@ def _split_constant(offset: Expr) -> tuple[Expr, int]:
 class WasmBuilder(CpuBuilder):
     memory_type = WasmMemory
 
+    def function(self, name: str, template: Template, bindings: Sequence[str]) -> Any:
+        function = super().function(name, template, bindings)
+        return function.with_body(_fused(function.body)) if RELAXED in self.isa.attributes else function
+
     def from_halves(self, halves: Expr) -> Expr:
         # Widening copies the sign, and the mask clears all of its copies but the top one.
         mask, rebias = (self._held(bits, lanes_of(halves)) for bits in (~0x70000000, REBIAS + 127 << 23))
@@ -57,6 +64,44 @@ class WasmBuilder(CpuBuilder):
     def _held(self, bits: int, lanes: int) -> Expr:
         """A constant that LLVM cannot see through. It would otherwise build it anew in each round of a loop."""
         return splat(self.first_row >> 31 ^ bits, lanes)
+
+
+def _fused(body: Any) -> Any:
+    """With each multiply and add as one instruction, where native code has them so: the bits are then the same.
+
+    LLVM does this by itself only for vectors of four. A last bit matters, since it can change how an input is rounded
+    to int8, and every later layer then rounds differently.
+    """
+    widths = set()
+
+    def fuse(node: Any) -> Expr:
+        lanes, dtype = lanes_of(node), str(node.ty.dtype)
+        product, other = (node.b, node.a) if isinstance(node.b, tirx.Mul) else (node.a, node.b)
+        if lanes == 4 or not dtype.startswith("float32") or not isinstance(product, tirx.Mul):
+            return node
+        operands = product.a, product.b, other
+        if lanes > 4:
+            widths.add(lanes)
+            return tirx.call_extern(dtype, f"fused{lanes}", *operands)
+        padded = (join([each] * (4 // lanes)) for each in operands)
+        return pick(intrinsic("float32x4", "wasm.relaxed.madd", *padded), range(lanes))
+
+    body = structural_map(body, (tirx.Add, fuse))
+    for lanes in sorted(widths):
+        body = tirx.AttrStmt(0, "pragma_import_llvm", _wide_fused(lanes), body)
+    return body
+
+
+def _wide_fused(lanes: int) -> str:
+    """LLVM IR, since cutting an operand up in TIR would repeat its whole expression for each part."""
+    wide, part, lines, result = f"<{lanes} x float>", "<4 x float>", [], "poison"
+    for at in range(0, lanes, 4):
+        lines += [f"%{name}{at} = call {part} @llvm.vector.extract({wide} %{name}, i64 {at})" for name in "abc"]
+        lines.append(f"%s{at} = call {part} @llvm.wasm.relaxed.madd({part} %a{at}, {part} %b{at}, {part} %c{at})")
+        lines.append(f"%r{at} = call {wide} @llvm.vector.insert({wide} {result}, {part} %s{at}, i64 {at})")
+        result = f"%r{at}"
+    head = f"define {wide} @fused{lanes}({wide} %a, {wide} %b, {wide} %c)"
+    return "\n".join([head, "{", *lines, f"ret {wide} {result}", "}"])
 
 
 def _widen(sums: Expr) -> Expr:
@@ -91,7 +136,7 @@ def _relaxed(pairs: bool) -> Dot:
 
 
 _SIMD = ("+simd128", "+atomics", "+bulk-memory")
-_RELAXED = (*_SIMD, "+relaxed-simd")
+_RELAXED = (*_SIMD, RELAXED)
 # What an engine leaves of x86's sixteen.
 _REGISTERS = 14
 
