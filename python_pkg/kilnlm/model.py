@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +13,13 @@ from kilnlm.artifact import TOKENIZER_FILE, Artifact
 from kilnlm.devices import open_device
 from kilnlm.engine import Engine
 from kilnlm.errors import KilnError
-from kilnlm.generation import Chunk, Generator, TokenIds
+from kilnlm.generation import Generator, ReplyOptions, TokenIds
 from kilnlm.jobs import Scoring
-from kilnlm.options import GenerateOptions
+from kilnlm.reply import Chunk
 from kilnlm.speculation import DraftModel, Speculator
 from kilnlm.stream import Stream, read_together
 from kilnlm.template_files import artifact_templates
+from kilnlm.vocabulary import Logprobs
 
 if TYPE_CHECKING:
     from kilnlm.template import ChatTemplate, Message
@@ -45,25 +46,25 @@ class Model:
         """The next token's logits after each position, as `[position, token]`."""
         return self.engine.logits(self.generator.check_ids(token_ids))
 
-    def score(self, token_ids: TokenIds, top: int = 0) -> list[Any]:
+    def score(self, token_ids: TokenIds, top: int = 0) -> list[Logprobs]:
         """The log-probability of each token after the first, and of the `top` likeliest in its place."""
         job = Scoring(self.generator.check_ids(token_ids), top, self.engine.vocab_size)
         self.engine.complete(job)
         return list(map(self.generator.describe, job.draws))
 
-    async def score_async(self, token_ids: TokenIds, top: int = 0) -> list[Any]:
+    async def score_async(self, token_ids: TokenIds, top: int = 0) -> list[Logprobs]:
         import asyncio
 
         job = Scoring(self.generator.check_ids(token_ids), top, self.engine.vocab_size)
         await self.engine.complete_async(job)
         return await asyncio.to_thread(list, map(self.generator.describe, job.draws))
 
-    def generate(self, text_or_ids: str | TokenIds, **options: Unpack[GenerateOptions]) -> Stream:
+    def generate(self, text_or_ids: str | TokenIds, **options: Unpack[ReplyOptions]) -> Stream:
         """Continue a prompt, one chunk for each token. Special tokens written in the text count as tokens."""
         self.engine.check_open()
         return Stream(self.engine, self.generator.reply(text_or_ids, options))
 
-    def chat(self, messages: Sequence["Message"], **options: Unpack[GenerateOptions]) -> Stream:
+    def chat(self, messages: Sequence["Message"], **options: Unpack[ReplyOptions]) -> Stream:
         """Write the assistant's next turn, one chunk for each token."""
         self.engine.check_open()
         return Stream(self.engine, self.generator.chat_reply(messages, options))

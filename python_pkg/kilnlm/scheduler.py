@@ -125,9 +125,10 @@ class Scheduler:
         """Decoding goes first, then the shortest prompts, but half of the room is kept for the oldest."""
         counts = {job: len(job.tokens) - lease.length for job, lease in running}
         spare_outputs = self._max_jobs - len(counts)
-        for job in (job for job, count in counts.items() if count and isinstance(job, Scoring)):
-            counts[job] = min(counts[job], 1 + spare_outputs)
-            spare_outputs -= counts[job] - 1
+        for job, count in counts.items():
+            if count and isinstance(job, Scoring):
+                counts[job] = min(count, 1 + spare_outputs)
+                spare_outputs -= counts[job] - 1
         prompts = [job for job, count in counts.items() if count > 1]
         if prompts:
             decoding = len(counts) - len(prompts)

@@ -1,15 +1,15 @@
 """A reply as it is written, for `for` and `async for` alike."""
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Self
 
 from kilnlm.engine import Engine
 from kilnlm.errors import KilnError
-from kilnlm.generation import Chunk, Reply, join_chunks
 from kilnlm.jobs import MAX_UNREAD, Generation
+from kilnlm.reply import Chunk, Reply, join_chunks
 
 # Of a batch. More than a step holds, so that a place never stays empty.
 OPEN_STREAMS = 64
@@ -22,7 +22,7 @@ class Stream:
         self.prompt_tokens, self.completion_tokens = len(reply.request.prompt), 0
         self._engine, self._reply = engine, reply
         self._job = Generation(reply.request, engine.vocab_size)
-        self._leave: weakref.finalize[..., Self] | None = None
+        self._leave: Callable[[], object] | None = None
         self._closed = False
 
     @property
