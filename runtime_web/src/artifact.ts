@@ -86,7 +86,7 @@ export class Artifact {
       counted = Math.max(counted, received);
     };
     const obtain = async () => {
-      if (await cache?.recall(sha256, data, isSound)) {
+      if (await cache?.recall(sha256, data, isSound, hooks.signal)) {
         this.#progress.cached += bytes;
         return onBytes(bytes);
       }

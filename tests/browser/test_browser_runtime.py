@@ -55,7 +55,10 @@ def test_real_model_answers_on_wasm_and_then_from_the_cache(page, serve, real_ar
     server = serve(tmp_path / "site")
     runtime = Runtime(page, server, worker=True, device="auto").load(listing["url"])
     server.offline = True
-    runtime.load(listing["url"])
+    # Chromium may collect a cached response that is still being read.
+    again = "(url) => { kilnlm.load(url, { worker: false }).then((loaded) => globalThis.model = loaded) }"
+    runtime.open().run(again, listing["url"])
+    runtime.wait_until(lambda: page.request_gc() or runtime.run("'model' in globalThis"))
     request = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
     reply = runtime.run("(request) => model.chat.completions.create(request)", request | {"max_tokens": 12})
     assert "Paris" in reply["choices"][0]["message"]["content"]

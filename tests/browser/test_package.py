@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
@@ -38,11 +39,13 @@ def call(*line, cwd):
 @contextlib.contextmanager
 def listening(*line, cwd):
     """Runs a server that prints its address, and gives its port."""
-    with subprocess.Popen(line, cwd=cwd, env=ENVIRONMENT, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        line, cwd=cwd, env=ENVIRONMENT, stdout=subprocess.PIPE, text=True, process_group=0
+    ) as process:
         try:
             yield next(int(found[1]) for each in process.stdout if (found := re.search(r'(?:0\.1|"port"):(\d+)', each)))
         finally:
-            process.kill()
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 @pytest.fixture(scope="module")
@@ -63,11 +66,6 @@ def expected(browser, tiny_site):
     with browser.new_page() as page, StaticServer(tiny_site) as server:
         runtime = Runtime(page, server, worker=False).open()
         return [runtime.run(REPLY, ["models/tiny/", {"portable": portable}, REQUEST]) for portable in (False, True)]
-
-
-def program(project, name):
-    """The executable itself, and not the script that would start it as a child."""
-    return next(path for path in (project / "node_modules").glob(f"@*/*/**/{name}") if path.is_file())
 
 
 def assert_page_replies(page, url, expected):
@@ -117,12 +115,14 @@ def test_node_has_workers_threads_and_grammars_and_exits_by_itself(project):
 
 def test_deno(project, expected):
     line = ["run", "--allow-read", "--allow-sys", "deno.ts", "public/model", QUESTION]
-    assert call(program(project, "deno"), *line, cwd=project) == expected[0] + "\n"
+    assert call("node_modules/.bin/deno", *line, cwd=project) == expected[0] + "\n"
 
 
 def test_workerd(project, expected):
+    # Not the script that starts it, which would not pass on the descriptor.
+    [workerd] = project.glob("node_modules/@cloudflare/*/bin/workerd")
     line = ["serve", "workerd/config.capnp", "--socket-addr", "http=127.0.0.1:0", "--control-fd", "1"]
-    with listening(program(project, "workerd"), *line, cwd=project) as port, ThreadPoolExecutor() as pool:
+    with listening(workerd, *line, cwd=project) as port, ThreadPoolExecutor() as pool:
 
         def ask(request):
             with contextlib.closing(HTTPConnection("127.0.0.1", port, timeout=120)) as connection:

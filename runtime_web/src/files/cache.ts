@@ -72,17 +72,23 @@ export class ModelCache {
   }
 
   /** Fills `data`, if the cache has a file of that size which then proves sound. Any other is deleted. */
-  async recall(sha256: string, data: Uint8Array, isSound: () => Promise<boolean>): Promise<boolean> {
+  async recall(
+    sha256: string,
+    data: Uint8Array,
+    isSound: () => Promise<boolean>,
+    signal: AbortSignal,
+  ): Promise<boolean> {
     const response = await quietly(() => this.files.match(KEYS + sha256));
     if (!response) return false;
     const sound = await quietly(async () => {
       let size = 0;
-      for await (const chunk of chunksOf(response)) {
+      for await (const chunk of chunksOf(response, signal)) {
         data.set(chunk, size);
         size += chunk.length;
       }
       return size === data.length && isSound();
     });
+    signal.throwIfAborted();
     if (!sound) await quietly(() => this.files.delete(KEYS + sha256));
     return sound ?? false;
   }

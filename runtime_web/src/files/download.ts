@@ -8,10 +8,12 @@ import { type FetchInit, fileUrl, isLocal, type Source, withoutQuery } from "./s
 /** The pauses between attempts. They start over whenever an attempt gets further than any before it. */
 const PAUSES_MS = [250, 1000, 3000, 6000];
 const MAX_PAUSE_MS = 60_000;
-const STALL_MS = 30_000;
+export const STALL_MS = 30_000;
 /** How many wrong copies of a file show that the server has no right one. */
 const MAX_DAMAGED = 3;
 const READ_BYTES = 2 ** 18;
+/** Chromium collects a stream that only its own pending read refers to, and that read then never ends. */
+const reading = new Set<object>();
 
 /** Why an attempt failed. Any other error that it throws is taken for a fault of the network. */
 export class Fault extends Error {
@@ -91,14 +93,10 @@ export async function request<T>(
   const ended = new AbortController();
   const signal = AbortSignal.any([init.signal, ended.signal]);
   // A caller's `fetch` may take no notice of the signal.
-  const watched = <R>(work: Promise<R>) => {
-    const timer = setTimeout(() => ended.abort(new Error(`nothing arrived for ${stallMs / 1000} seconds.`)), stallMs);
-    return unlessAborted(work, signal).finally(() => clearTimeout(timer));
-  };
   try {
-    const response = await watched(Promise.resolve(fetch(url.href, { ...init, signal })));
+    const response = await watched(Promise.resolve(fetch(url.href, { ...init, signal })), signal, stallMs);
     const { ok, status, headers } = response;
-    if (ok) return await read(status, chunksOf(response, watched));
+    if (ok) return await read(status, chunksOf(response, signal, stallMs));
     const busy = status >= 500 || status === 408 || status === 429;
     // 416 says that the file ends before what has been received does.
     const kind = busy ? "busy" : status === 416 ? "damaged" : "refused";
@@ -111,7 +109,8 @@ export async function request<T>(
 /** Reads into one small buffer where the stream allows it. Otherwise every chunk is garbage, which piles up. */
 export async function* chunksOf(
   { body }: Response,
-  watched = <R>(work: Promise<R>) => work,
+  signal: AbortSignal,
+  stallMs = STALL_MS,
 ): AsyncGenerator<Uint8Array> {
   if (!body) return;
   let reader: ReadableStreamBYOBReader;
@@ -122,16 +121,28 @@ export async function* chunksOf(
   }
   const reuses = !(reader instanceof ReadableStreamDefaultReader);
   let buffer = new ArrayBuffer(READ_BYTES);
+  reading.add(reader);
   try {
     while (true) {
-      const { done, value } = await watched(reader.read(new Uint8Array(buffer)));
+      const { done, value } = await watched(reader.read(new Uint8Array(buffer)), signal, stallMs);
       if (done) return;
       yield value;
       if (reuses) buffer = value.buffer;
     }
   } finally {
+    reading.delete(reader);
     droppable(reader.cancel());
   }
+}
+
+/** A caller's `fetch` may take no notice of the signal, and storage has no time limit of its own. */
+function watched<T>(work: Promise<T>, signal: AbortSignal, stallMs: number): Promise<T> {
+  let timer: ReturnType<typeof setTimeout>;
+  const limited = new Promise<T>((resolve, reject) => {
+    timer = setTimeout(() => reject(new Error(`nothing arrived for ${stallMs / 1000} seconds.`)), stallMs);
+    work.then(resolve, reject);
+  });
+  return unlessAborted(limited, signal).finally(() => clearTimeout(timer));
 }
 
 function damage(how: string): Fault {

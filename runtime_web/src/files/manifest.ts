@@ -3,13 +3,12 @@
 import type { Manifest } from "../artifact.ts";
 import { ArtifactError } from "../errors.ts";
 import { IN_BROWSER } from "../host.ts";
-import { Fault, pauseOrGiveUp, request } from "./download.ts";
+import { Fault, pauseOrGiveUp, request, STALL_MS } from "./download.ts";
 import { fileUrl, MANIFEST, type Source, withoutQuery } from "./source.ts";
 
 const FORMAT = 2;
 /** For the manifest and each file that it lists. The compiler writes none over 24 MiB. */
 const MAX_BYTES = 64 * 2 ** 20;
-const STALL_MS = 30_000;
 /** With a cached copy at hand, a network that hardly works is not worth a long wait. */
 const CACHED_STALL_MS = 4000;
 

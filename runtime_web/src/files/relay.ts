@@ -4,7 +4,7 @@
  */
 
 import { moved } from "../channel.ts";
-import { droppable, unlessAborted } from "../promises.ts";
+import { droppable } from "../promises.ts";
 import { chunksOf } from "./download.ts";
 import type { Fetch, FetchInit } from "./source.ts";
 
@@ -23,7 +23,7 @@ export class FetchLender {
     const lent: Lent = { stop: new AbortController() };
     this.#requests.set(id, lent);
     const response = await this.fetch.call(undefined, url, { ...init, signal: lent.stop.signal });
-    lent.chunks = chunksOf(response, (read) => unlessAborted(read, lent.stop.signal));
+    lent.chunks = chunksOf(response, lent.stop.signal);
     return { status: response.status, headers: [...response.headers] };
   }
 
