@@ -7,7 +7,7 @@
  */
 
 import { DownloadError, KilnError, messageOf } from "./errors.ts";
-import { IN_BROWSER, nodeModule } from "./host.ts";
+import { IN_BROWSER, IN_WORKERD, nodeModule } from "./host.ts";
 
 export type Role = "backend" | "thread";
 
@@ -46,9 +46,8 @@ let failedImports = 0;
 
 const nodeThreads = () => nodeModule<NodeThreads>("node:worker_threads");
 
-/** An edge runtime has no workers, and its modules have no address. */
 export function canSpawn(): boolean {
-  return IN_BROWSER ? "Worker" in globalThis : Boolean(import.meta.url && nodeThreads());
+  return IN_BROWSER ? "Worker" in globalThis : !IN_WORKERD && Boolean(nodeThreads());
 }
 
 export function spawn(role: Role): Port {
@@ -73,7 +72,7 @@ export function spawned(): { role: Role; port: Port } | undefined {
 
 /** Imports one of the files beside kilnlm.js that most pages never need. */
 export async function importPart<Name extends keyof Parts>(name: Name): Promise<Parts[Name]> {
-  if (!import.meta.url) throw new KilnError(`This runtime cannot import ${name}.js, which that request needs.`);
+  if (IN_WORKERD) throw new KilnError(`This runtime cannot import ${name}.js, which that request needs.`);
   try {
     return (await import(scripts()[name] + (failedImports ? `#${failedImports}` : ""))).default;
   } catch (cause) {
