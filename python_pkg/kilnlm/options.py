@@ -103,7 +103,7 @@ RULES: dict[str, Rule] = {
 }
 
 
-def resolve_options(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: int = 2**31) -> Settings:
+def resolve_options(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: int) -> Settings:
     for name in (*options, *defaults):
         if name not in RULES:
             raise KilnError(f"Unknown option '{name}'. The options are {', '.join(RULES)}.")

@@ -68,6 +68,15 @@ def select(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
     return tirx.Select(condition, *(v if lanes_of(v) == lanes else splat(v, lanes) for v in (chosen, otherwise)))
 
 
+def all_of(*conditions: Expr) -> Expr:
+    """With no short circuit: each is a branch, and SwiftShader takes minutes over a loop that holds dozens."""
+    return reduce(tirx.bitwise_and, map(tirx.convert, conditions))
+
+
+def any_of(*conditions: Expr) -> Expr:
+    return reduce(tirx.bitwise_or, map(tirx.convert, conditions))
+
+
 def least(a: Expr, b: Expr) -> Expr:
     return tirx.min(a, b)
 

@@ -77,7 +77,7 @@ const RULES: Record<keyof Options, Rule> = {
 export function resolveOptions(
   options: GenerateOptions,
   defaults: Manifest["sampling"],
-  vocabSize = 2 ** 31,
+  vocabSize: number,
 ): Settings {
   if (typeof options !== "object" || options === null) throw new KilnError("The options must be an object.");
   for (const name of Object.keys({ ...options, ...defaults })) {

@@ -13,7 +13,20 @@ from tvm import tirx
 from kilnlm_compile.kernels.builder import Builder, Cell
 from kilnlm_compile.kernels.sampler.row import LOWEST, MASS, MOMENT, PEAK, RANKED_IDS_AT, RANKED_LOGITS_AT, Row, weigh
 from kilnlm_compile.kernels.sampler.shortlist import Shortlist
-from kilnlm_compile.kernels.vectors import HUGE, LOG2_E, Expr, bitcast, clamp, convert, greatest, least, select, splat
+from kilnlm_compile.kernels.vectors import (
+    HUGE,
+    LOG2_E,
+    Expr,
+    all_of,
+    any_of,
+    bitcast,
+    clamp,
+    convert,
+    greatest,
+    least,
+    select,
+    splat,
+)
 
 Pass = int
 # The passes from `RANK` on look only as far down as a pivot.
@@ -91,7 +104,7 @@ class Kept:
                     asked = None
                     while asked != NO_PASS:
                         piece += 1
-                        with k.when(tirx.all(condition, current.value == NO_PASS, done.value < piece)):
+                        with k.when(all_of(condition, current.value == NO_PASS, done.value < piece)):
                             asked = next(stage, NO_PASS)
                             current.value, done.value = asked, piece
                 self._start()
@@ -111,15 +124,15 @@ class Kept:
         k, row, low, high = self._k, self._row, self._low.value, self._high.value
         # A cut goes down in growing strides, so as to list little, and then closes in by halves.
         guess = k.let(greatest((low + high) * 0.5, high - self._stride.value))
-        pivot = k.let(select(tirx.all(which >= CUT_BY_COUNT, guess > low), guess, high))
+        pivot = k.let(select(all_of(which >= CUT_BY_COUNT, guess > low), guess, high))
         found = _Found(k.zeros(k.lanes), k.zeros(k.lanes), k.cell(self._leaders.value), k.cell(splat(-HUGE, k.lanes)))
 
-        surveyed = k.let(tirx.all(which == WEIGH, self._whole.value == 1))
+        surveyed = k.let(all_of(which == WEIGH, self._whole.value == 1))
         with k.when(surveyed), k.spread(row.buckets) as bucket:
             measures = (k.let(row.survey[row.measure_at(measure, bucket)]) for measure in (PEAK, MASS, MOMENT))
             self._add_weight(found, *measures)
             found.greatest.value = splat(self.top.value, k.lanes)
-        with k.when(tirx.all(tirx.Not(surveyed), which != CHOOSE)):
+        with k.when(all_of(tirx.Not(surveyed), which != CHOOSE)):
             self._scan(which, pivot, found)
         total, moment, lowest, highest = k.reduce(
             *zip((add, add, least, greatest), (c.value for c in found), strict=True)
@@ -162,12 +175,12 @@ class Kept:
                 places = k.let(select(keys == pivot, convert("float32", ids), -1.0))
                 found.least.value = least(found.least.value, select(places > self._last_id.value, places, HUGE))
                 found.sum.value += select(places > self._last_id.value, 1.0, 0.0)
-            with k.when(tirx.any(which == WEIGH, which >= CUT_BY_COUNT)):
+            with k.when(any_of(which == WEIGH, which >= CUT_BY_COUNT)):
                 counted = k.let(select(keys >= select(partial, pivot, LOWEST), 1.0, 0.0))
                 weights = self._add_weight(found, k.let(select(which == CUT_BY_COUNT, self.top.value, logits)), counted)
                 found.least.value = least(found.least.value, select(keys >= pivot, keys, HUGE))
                 # A vector with no key in the range that is still open adds the same to every later turn of a cut.
-                with k.when(tirx.all(partial, listed.is_long)):
+                with k.when(all_of(partial, listed.is_long)):
                     undecided = k.across_lanes(greatest, select(keys > self._high.value, -HUGE, keys))
                     trim(k.let(undecided < self._low.value), weights)
 

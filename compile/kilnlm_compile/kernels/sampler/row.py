@@ -13,6 +13,8 @@ from kilnlm_compile.kernels.vectors import (
     HUGE,
     LOG2_E,
     Expr,
+    all_of,
+    any_of,
     bitcast,
     greatest,
     lane_indices,
@@ -80,7 +82,7 @@ class Row:
 
         self._record = k.let(k.block * plan.OUTPUT_WORDS + OUTPUTS_AT)
         self.raw, self.drawing = k.let(reading == 1), k.let(reading == 0)
-        self.wanted = tirx.any(self.drawing, self.integer(plan.OUTPUT_LOGPROBS) > 0)
+        self.wanted = any_of(self.drawing, self.integer(plan.OUTPUT_LOGPROBS) > 0)
         self.temperature = k.let(least(self.number(plan.OUTPUT_TEMPERATURE), 1e20))
         self.sharpness = k.let(LOG2_E / greatest(self.temperature, 1e-20))
         self.mirostat = k.let(self.integer(plan.OUTPUT_MIROSTAT))
@@ -89,14 +91,14 @@ class Row:
             k.let(self.number(field) < 1.0) for field in (plan.OUTPUT_TFS_Z, plan.OUTPUT_TYPICAL_P, plan.OUTPUT_TOP_P)
         )
         filters = self.has_top_k, self.has_tail_free, self.has_typical, self.has_top_p, self.has_min_p
-        random = k.let(tirx.all(self.drawing, self.temperature > 0.0))
-        self.filtered = k.let(tirx.all(random, tirx.any(*filters, self.mirostat > 0)))
+        random = k.let(all_of(self.drawing, self.temperature > 0.0))
+        self.filtered = k.let(all_of(random, any_of(*filters, self.mirostat > 0)))
         # With no filter every token needs its noise, so the survey adds it, and what is left to do is greedy.
-        self.noisy = k.let(tirx.all(random, tirx.Not(self.filtered)))
-        self.masked = k.let(tirx.all(self.drawing, self.integer(plan.OUTPUT_MASK_AT) > 0))
+        self.noisy = k.let(all_of(random, tirx.Not(self.filtered)))
+        self.masked = k.let(all_of(self.drawing, self.integer(plan.OUTPUT_MASK_AT) > 0))
         entries = self.integer(plan.OUTPUT_ENTRIES) + self.integer(plan.OUTPUT_OWN_USE)
-        self.adjusted = k.let(tirx.all(self.drawing, entries > 0))
-        self.edited = k.let(tirx.any(self.noisy, self.masked, self.adjusted))
+        self.adjusted = k.let(all_of(self.drawing, entries > 0))
+        self.edited = k.let(any_of(self.noisy, self.masked, self.adjusted))
 
     def integer(self, field: int) -> Expr:
         return self.state.word(self._record + field)

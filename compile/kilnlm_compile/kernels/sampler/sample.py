@@ -12,7 +12,17 @@ from kilnlm_compile.kernels.builder import Builder
 from kilnlm_compile.kernels.sampler.kept import CUT_AROUND_CENTRE, CUT_BY_COUNT, CUT_BY_MASS, Kept, Stage
 from kilnlm_compile.kernels.sampler.row import MAX_RANKS, MU_AT, READINGS, Row, Vocabulary
 from kilnlm_compile.kernels.state import details_at
-from kilnlm_compile.kernels.vectors import LOG2_E, Expr, bitcast, clamp, convert, greatest, least, select
+from kilnlm_compile.kernels.vectors import (
+    LOG2_E,
+    Expr,
+    all_of,
+    bitcast,
+    clamp,
+    convert,
+    greatest,
+    least,
+    select,
+)
 
 # How many of the likeliest tokens mirostat 1 fits Zipf's law to, as in its paper.
 ZIPF_RANKS = 100
@@ -41,8 +51,8 @@ class Sample:
                 (row.mirostat > 0, stages.weigh_for_mirostat()),
                 (row.filtered, stages.draw()),
             ]
-            chain = [(tirx.all(row.filtered, condition), stage) for condition, stage in filters]
-            greedy = tirx.all(row.drawing, tirx.Not(row.filtered))
+            chain = [(all_of(row.filtered, condition), stage) for condition, stage in filters]
+            greedy = all_of(row.drawing, tirx.Not(row.filtered))
             stages.kept.run([*chain, (greedy, stages.greedy()), (row.raw, stages.log_probabilities())])
             with k.when(row.drawing):
                 stages.report_token()
@@ -142,7 +152,7 @@ class _Stages:
             self._sampled[k.block] = token
         with k.when(row.integer(plan.OUTPUT_LOGPROBS) > 0):
             self._report(plan.DETAIL_LOGIT, row.raw_logit(token))
-        with k.when(tirx.all(row.filtered, row.mirostat > 0)):
+        with k.when(all_of(row.filtered, row.mirostat > 0)):
             ids, logits = row.read(drawn // k.lanes, row.edited)
             drop = k.across_lanes(least, select(ids == drawn, logits - kept.top.value, 0.0))
             error = k.log2(kept.mass.value) - drop * row.sharpness - row.number(plan.OUTPUT_MIROSTAT_TAU)

@@ -24,6 +24,8 @@ from kilnlm_compile.kernels.vectors import (
     HUGE,
     LOG2_E,
     Expr,
+    all_of,
+    any_of,
     bitcast,
     convert,
     greatest,
@@ -54,7 +56,7 @@ class Survey:
         reading, part = map(k.let, split_index(k.group, self.vocabulary.slices))
         row = Row(k, self.vocabulary, reading, editing=True)
         token = k.let(row.state.token(row.integer(plan.OUTPUT_TOKEN), plan.TOKEN_ID))
-        with k.when(tirx.all(k.group == 0, row.mirostat > 0)), k.leader():
+        with k.when(all_of(k.group == 0, row.mirostat > 0)), k.leader():
             latest = k.buffer(plan.SAMPLED, "int32")[details_at(greatest(-1 - token, 0)) + plan.DETAIL_MU]
             row.notes[row.notes_at + MU_AT] = select(token < 0, latest, row.integer(plan.OUTPUT_MU))
         with k.when(row.adjusted):
@@ -72,8 +74,8 @@ def _adjust(k: Builder, row: Row, part: Expr, own_token: Expr) -> None:
     own_use = k.let(row.integer(plan.OUTPUT_OWN_USE))
 
     def rewrite(token: Expr, bias: Expr, uses: Expr) -> None:
-        with k.when(tirx.all(token // SLICE == part, token < row.size)):
-            uses = k.let(select(tirx.all(token == own_token, own_use > 0), greatest(uses, 0) + own_use - 1, uses))
+        with k.when(all_of(token // SLICE == part, token < row.size)):
+            uses = k.let(select(all_of(token == own_token, own_use > 0), greatest(uses, 0) + own_use - 1, uses))
             logit, repetition = k.let(row.raw_logit(token) + bias), row.number(plan.OUTPUT_REPETITION_PENALTY)
             repeated = select(uses < 0, logit, select(logit > 0.0, logit / repetition, logit * repetition))
             frequency = convert("float32", uses) * row.number(plan.OUTPUT_FREQUENCY_PENALTY)
@@ -95,9 +97,9 @@ def _adjust(k: Builder, row: Row, part: Expr, own_token: Expr) -> None:
 def _survey(k: Builder, row: Row, part: Expr) -> None:
     noise, buckets = row.noise(), SLICE // BUCKET // k.lanes
     # The first stage to ask for the weight of the whole row gets it from here, at the temperature that it works at.
-    untempered = k.let(tirx.any(row.raw, row.has_typical, row.has_top_p))
-    whole = tirx.all(row.filtered, tirx.Not(tirx.any(row.has_top_k, row.has_tail_free)))
-    weighed = k.let(tirx.any(row.raw, tirx.all(whole, tirx.any(untempered, row.mirostat == 2))))
+    untempered = k.let(any_of(row.raw, row.has_typical, row.has_top_p))
+    whole = all_of(row.filtered, tirx.Not(any_of(row.has_top_k, row.has_tail_free)))
+    weighed = k.let(any_of(row.raw, all_of(whole, any_of(untempered, row.mirostat == 2))))
     sharpness = k.let(select(untempered, LOG2_E, row.sharpness))
 
     with k.spread(least(row.buckets - part * buckets, buckets)) as offset:
@@ -106,7 +108,7 @@ def _survey(k: Builder, row: Row, part: Expr) -> None:
             vector = row.vector_of(bucket, index)
             ids, read = row.read(vector, row.adjusted)
             logits = k.cell(read)
-            with k.when(tirx.all(row.edited, vector < row.vectors)):
+            with k.when(all_of(row.edited, vector < row.vectors)):
                 with k.when(row.noisy):
                     logits.value = select(read > LOWEST, noise.added_to(ids, read), -HUGE)
                 with k.when(row.masked):
