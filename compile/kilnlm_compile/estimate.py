@@ -29,7 +29,7 @@ def estimate(model: str, quant: str | None = None, context: int | None = None) -
 
     plan, _ = cpu.lower(spec, weights, context)
     weight_bytes = sum(buffer["bytes"] for buffer in plan["buffers"].values() if buffer["tensors"])
-    targets = {"cpu": _memory(plan)}
+    targets = {"cpu": _memory(plan), "wasm": _memory(cpu.lower(spec, weights, context, shared=False)[0])}
     try:
         targets["webgpu"] = _memory(webgpu.lower(spec, weights, context)[0])
     except KilnError as error:

@@ -107,10 +107,12 @@ def table(target):
         scaled = [name for name, case in PRODUCTS.items() if case.keywords["format"].scaled]
         return {f"{name}: {v}": (PRODUCTS[name], *how) for name in scaled for v, how in products.items()}
     attentions["block"] = Bounds(128, CONTEXT), 37
+    # The samplers are slow to build, and differ there only in what is fused.
+    others = [name for name in OTHERS if target != "simd" or name == "sample small" or not name.startswith("sample")]
     return {
         **{f"{name}: {v}": (case, *how) for name, case in PRODUCTS.items() for v, how in products.items()},
         **{f"{name}: {v}": (case, default, *how) for name, case in ATTENTIONS.items() for v, how in attentions.items()},
-        **{name: (case, default, Bounds(128, CONTEXT), 5) for name, case in OTHERS.items()},
+        **{name: (OTHERS[name], default, Bounds(128, CONTEXT), 5) for name in others},
         **optional,
     }
 
