@@ -1,12 +1,18 @@
 """The engine under random traffic, on a device whose every draw depends on all that it reads from the cache."""
 
+import contextlib
+import itertools
 import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from kilnlm import KilnError, plan
 from kilnlm.engine import Engine
+from kilnlm.jobs import Generation
+from kilnlm.kv_cache import KvCache
 from kilnlm.sampling import Request, Sampling
 from kilnlm.state import HostState
 from kilnlm_compile.kernels.state import state_layout
@@ -183,3 +189,40 @@ def test_a_fault_of_the_device_ends_every_request_with_its_reason():
         with pytest.raises(KilnError, match="fell over"):
             list(stream)
     assert engine.load().pages_in_use == 0
+
+
+def test_an_interrupt_at_any_call_leaves_the_engine_whole():
+    def interrupt_at(count):
+        def trace(frame, event, argument):
+            nonlocal count
+            if (
+                "kilnlm" in frame.f_globals["__name__"]
+                and frame.f_code.co_name != "cancel"
+                and (count := count - 1) == 0
+            ):
+                raise KeyboardInterrupt
+
+        sys.settrace(trace)
+
+    windows, prompt = {0: CONTEXT}, [1] * (CONTEXT - 2)
+    for count in itertools.count(1):
+        engine, limits = make_engine(windows)
+        with contextlib.suppress(KeyboardInterrupt):
+            interrupt_at(count)
+            list(draws(engine, [0] * 9, 2))
+            sys.settrace(None)
+            break
+        with ThreadPoolExecutor(1) as other:
+            assert other.submit(list, draws(engine, prompt, 2)).result() == alone(limits, windows, prompt, 2)
+    assert count > 50
+
+
+def test_requests_that_wait_for_a_shared_prompt_look_it_up_twice(monkeypatch):
+    engine, _ = make_engine({0: CONTEXT}, contexts=3)
+    lookups, match = [], KvCache.match
+    monkeypatch.setattr(KvCache, "match", lambda *given: lookups.append(given) or match(*given))
+    jobs = [Generation(Request([1] * 62, Sampling(), 1), VOCABULARY) for _ in range(4)]
+    for job in jobs:
+        engine.start(job)
+    engine.work_until(lambda: all(job.ended for job in jobs))
+    assert len(lookups) == 1 + 3 * 2 and engine.device.rows < 62 + 3 * 16

@@ -8,7 +8,7 @@ import pytest
 import kilnlm
 from checkpoints import save_tokenizer
 from conftest import compile_model
-from kilnlm.speculation import Lookup, Speculator
+from kilnlm.speculation import DraftModel, Lookup, Speculator
 
 PROMPT = [5, 6, 7, 8, 9] * 30
 SETTINGS = [
@@ -60,14 +60,17 @@ def test_lookup_continues_the_latest_match_and_repeats_past_the_end():
     assert lookup.guesses(7) == [6, 7, 1, 2, 3, 6, 7]
 
 
-def time_to_write(prompt, text, cost_of_row):
+def time_to_write(prompt, text, cost_of_row, cold=0):
     """In plain steps, on an imagined device."""
     speculator, job, total = Speculator(), SimpleNamespace(tokens=list(prompt)), 0
+    warm = set()
     while rest := text[len(job.tokens) - len(prompt) :]:
         draft = speculator.propose(job, len(rest) - 1)
         accepted = next((index for index, guess in enumerate(draft) if guess != rest[index]), len(draft))
         job.tokens += rest[: accepted + 1]
-        speculator.observe(len(draft), accepted, seconds := 1 + cost_of_row * len(draft))
+        seconds = 1 + cost_of_row * len(draft)
+        speculator.observe(len(draft), accepted, seconds + cold * (len(draft) not in warm))
+        warm.add(len(draft))
         total += seconds
     return total / len(text)
 
@@ -76,5 +79,12 @@ def test_quoting_is_quick_and_misleading_matches_cost_little():
     rng = random.Random(0)
     document, noise = rng.choices(range(1000), k=1000), rng.choices(range(4), k=2000)
     assert time_to_write(document, document, cost_of_row=0.1) < 1 / 5
+    assert time_to_write(document, document, cost_of_row=0.1, cold=100) < 1 / 5
     assert time_to_write(noise[:1000], noise[1000:], cost_of_row=0.5) < 1.02
     assert time_to_write(document, document, cost_of_row=1) < 1.02
+
+
+def test_a_draft_model_rests_past_its_own_context():
+    speculator, job = Speculator(DraftModel(None, context_length=20)), SimpleNamespace(tokens=list(range(25)))
+    speculator.observe(0, 0, 1)
+    assert speculator.propose(job, 9) == []

@@ -63,21 +63,27 @@ class Engine:
         job.ended = True
         with self._changed:
             if self._owner is None:
-                self._owner = threading.get_ident()
-                self._hand_back()
+                try:
+                    self._owner = threading.get_ident()
+                    self._hand_back()
+                except BaseException:
+                    self._repair()
+                    raise
 
     def work_until(self, done: Callable[[], bool]) -> None:
         me = threading.get_ident()
-        while not done():
-            try:
+        try:
+            while not done():
                 with self._changed:
-                    self._changed.wait_for(lambda: done() or (self._owner in (None, me) and not self._claims))
+                    self._changed.wait_for(lambda: done() or (self._owner is None and not self._claims))
                     if done():
                         return
                     self._owner = me
                 self._stepper.step()
-            finally:
                 self._hand_back()
+        except BaseException:
+            self._repair()
+            raise
 
     async def wait_for(self, job: Job) -> None:
         import asyncio  # Slow to import, and loaded already if anyone gets here.
@@ -85,6 +91,8 @@ class Engine:
         with self._changed:
             if job.is_ready():
                 return
+            if job.waiter and not job.waiter.done():
+                raise KilnError("A stream can have only one reader at a time.")
             waiter = job.waiter = asyncio.get_running_loop().create_future()
             self._awaited.add(job)
             if not self._driven:
@@ -172,13 +180,21 @@ class Engine:
             with self._changed:
                 self._claims += 1
                 try:
-                    self._changed.wait_for(lambda: self._owner in (None, me))
+                    self._changed.wait_for(lambda: self._owner is None)
                 finally:
                     self._claims -= 1
                 self._owner = me
             yield
-        finally:
             self._hand_back()
+        except BaseException:
+            self._repair()
+            raise
+
+    def _repair(self) -> None:
+        """Ctrl-C reaches one thread, at any point of the work that it was doing for everyone."""
+        if self._owner == threading.get_ident():
+            self._stepper.restart()
+        self._hand_back()
 
     def _hand_back(self) -> None:
         with self._changed:
@@ -209,7 +225,8 @@ class Engine:
     def _drive(self) -> None:
         def idle() -> bool:
             with self._changed:
-                return not any(job.wants_steps() for job in self._awaited)
+                # A copy, since the garbage collector may cancel one of them here.
+                return not any(job.wants_steps() for job in self._awaited.copy())
 
         while True:
             self.work_until(idle)

@@ -25,6 +25,8 @@ class Job:
         self.tokens = list(tokens)
         """While a draw has not been read back, the last of them is `-1 - n` for output `n` of its step."""
         self.lease: Lease | None = None
+        self.follows: tuple[Job, int] | None = None
+        """The job that it is waiting for, and how many tokens they share."""
         self.cached_tokens: int | None = None
         """How much of the prompt was in the cache, once that has been looked up."""
         self.unread = deque[Draw]()

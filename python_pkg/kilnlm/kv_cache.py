@@ -22,6 +22,13 @@ def enlarge_cache(plan: Plan, megabytes: float) -> None:
         buffer["bytes"] = pages * buffer["page_bytes"]
 
 
+def is_enlarged(plan: Plan) -> bool:
+    limits, buffers = plan["state"], (buffer for buffer in plan["buffers"].values() if "page_bytes" in buffer)
+    return any(
+        each["bytes"] > each["page_bytes"] * limits["window_pages" if each["sliding"] else "pages"] for each in buffers
+    )
+
+
 class Layers(NamedTuple):
     """Those that see equally far back, and so need the same pages."""
 

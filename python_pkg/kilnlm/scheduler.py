@@ -99,15 +99,17 @@ class Scheduler:
         for job in wanting:
             if (self._full and running) or len(running) == self._max_jobs:
                 return
-            if job.lease:
+            if job.lease or (job.follows and _is_behind(*job.follows)):
                 continue
             match = self.cache.match(reusable := job.reusable(), long := self._is_long(job))
-            coming = (
-                common_prefix(reusable, other.tokens) - max(match.length, lease.length)
+            shared = (
+                (other, common_prefix(reusable, other.tokens))
                 for other, lease in running
-                if lease.long == long and len(other.tokens) - lease.length >= WORTH_WAITING
+                if lease.long == long and _is_behind(other, len(other.tokens))
             )
-            if any(count >= WORTH_WAITING for count in coming):
+            coming = (each for each in shared if each[1] - match.length >= WORTH_WAITING and _is_behind(*each))
+            job.follows = next(coming, None)
+            if job.follows:
                 continue
             # A page to spare for each, or the newcomer would soon be preempted.
             spare = self.cache.page_size if running else 0
@@ -149,3 +151,8 @@ class Scheduler:
 
     def _is_long(self, job: Job) -> bool:
         return len(job.tokens) > self._rope_switch
+
+
+def _is_behind(job: Job, length: int) -> bool:
+    """Whether it is running, and has enough of that many tokens still to compute for another to wait."""
+    return job.lease is not None and length - job.lease.length >= WORTH_WAITING

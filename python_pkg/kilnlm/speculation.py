@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 
 # With the token before them, they make steps of even sizes, which kernels take in pairs.
 DRAFT_LENGTHS = 1, 3, 7, 15
+# What a step with that many guesses takes, in plain steps. Measured costs drift back to these, so each gets new turns.
+HOPED_COSTS, DRIFT = {1: 1.3, 3: 1.7, 7: 2.3, 15: 3.3}, 0.002
+# A plain step comes at least this often, to keep its time up to date.
+MOST_DRAFTS_IN_A_ROW = 32
 # How much faster than plain decoding a draft must promise to be.
 MARGIN = 1.1
 # Of the latest measurement, in a running mean.
@@ -107,8 +111,7 @@ class Speculator:
         self._job: Generation | None = None
         self._lookup = Lookup([])
         self._plain_seconds = 0.0
-        # What a step with that many guesses takes, in plain steps.
-        self._costs = dict.fromkeys(DRAFT_LENGTHS, 0.0)
+        self._costs, self._drafts_in_a_row = dict(HOPED_COSTS), 0
         self._idle, self._retry = 0, FIRST_RETRY
 
     def propose(self, job: Generation, room: int) -> list[int]:
@@ -116,11 +119,11 @@ class Speculator:
             self._job, self._lookup, self._retry = job, Lookup(job.tokens), FIRST_RETRY
         self._lookup.catch_up()
         self._from_model = False
-        if not self._plain_seconds:
+        if not self._plain_seconds or self._drafts_in_a_row == MOST_DRAFTS_IN_A_ROW:
             return []
         gain, length = self._best(self._lookup.chances(), room, 0)
         if model := self._model:
-            room = min(room, model.context_length - len(job.tokens))
+            room = max(min(room, model.context_length - len(job.tokens)), 0)
             model_gain, model_length = self._best(repeat(model.chance), room, model.seconds / self._plain_seconds)
             self._idle = 0 if model_length else self._idle + 1
             if self._idle >= self._retry and not length and room >= DRAFT_LENGTHS[1]:
@@ -131,6 +134,8 @@ class Speculator:
         return self._lookup.guesses(length)
 
     def observe(self, drafted: int, accepted: int, seconds: float) -> None:
+        self._drafts_in_a_row = self._drafts_in_a_row + 1 if drafted else 0
+        self._costs = {length: cost + (HOPED_COSTS[length] - cost) * DRIFT for length, cost in self._costs.items()}
         if not drafted:
             self._plain_seconds = _mean(self._plain_seconds, seconds)
             return
@@ -150,14 +155,10 @@ class Speculator:
     def _best(self, chances: Iterable[float], room: int, cost_of_guess: float) -> tuple[float, int]:
         """The most tokens for the time of a plain step, and the length of draft that gives them."""
         expected = list(accumulate(accumulate(islice(chances, min(room, DRAFT_LENGTHS[-1])), mul), initial=1.0))
-        best, cost = (MARGIN, 0), 1.0
-        for length in (length for length in DRAFT_LENGTHS if length < len(expected)):
-            # A length that has not been timed is taken to be a little dearer than the one before, so it gets its turn.
-            cost = self._costs[length] or 1.3 * cost
-            best = max(best, (expected[length] / (cost + length * cost_of_guess), length))
-        return best
+        lengths = (length for length in DRAFT_LENGTHS if length < len(expected))
+        return max([(MARGIN, 0), *((expected[n] / (self._costs[n] + n * cost_of_guess), n) for n in lengths)])
 
 
 def _mean(mean: float, latest: float) -> float:
-    """One step that lost its core should not count for much."""
-    return mean + (min(latest, 2 * mean) - mean) * WEIGHT if mean else latest
+    """A step that was cold or lost its core is too slow, never too quick, and should not count for much."""
+    return mean + (min(latest, 2 * mean) - mean) * WEIGHT if 0 < mean < 2 * latest else latest

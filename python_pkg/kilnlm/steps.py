@@ -56,15 +56,11 @@ class Stepper:
             for job in self.scheduler.jobs:
                 job.fail(error)
             self.restart()
-        except BaseException:
-            # Ctrl-C reaches the one thread, which was stepping for everyone.
-            if self._accepting:
-                self._accepting.fail(KilnError("The request was interrupted."))
-            self.restart()
-            raise
 
     def restart(self, forget: bool = False) -> None:
         """Drops the step in flight. A draw depends only on its seed and position, so it will come out the same."""
+        if self._accepting:
+            self._accepting.fail(KilnError("The request was interrupted."))
         self._in_flight = self._accepting = None
         self.scheduler.restart(forget)
 

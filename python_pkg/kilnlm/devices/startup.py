@@ -2,6 +2,7 @@
 
 from kilnlm.devices.base import Gpu, Tensors
 from kilnlm.errors import KilnError
+from kilnlm.kv_cache import is_enlarged
 from kilnlm.plan import Plan
 from kilnlm.tuning.records import recall, remember
 from kilnlm.tuning.tuner import Outcome, Tuner
@@ -32,8 +33,12 @@ def too_little_memory(description: str, plan: Plan, free: int, overhead: int = 0
     needed = overhead + sum(buffer["bytes"] for buffer in plan["buffers"].values())
     return KilnError(
         f"{description} has too little free memory: the model needs {-(-needed // 10**6):,} MB, and "
-        f"{free // 10**6:,} MB is free. Compile it with a shorter --context or a smaller --quant."
+        f"{free // 10**6:,} MB is free. {remedy(plan, 'a shorter --context or a smaller --quant')}"
     )
+
+
+def remedy(plan: Plan, when_compiling: str) -> str:
+    return "Give a smaller --cache-mb." if is_enlarged(plan) else f"Compile it with {when_compiling}."
 
 
 def _choose(gpu: Gpu, plan: Plan, budget: float | None) -> dict[str, Outcome]:

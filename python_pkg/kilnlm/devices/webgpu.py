@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 from kilnlm.devices.base import Call, NoDeviceError, Tensors
-from kilnlm.devices.startup import start, too_little_memory
+from kilnlm.devices.startup import remedy, start, too_little_memory
 from kilnlm.errors import KilnError
 from kilnlm.plan import (
     F16,
@@ -205,7 +205,7 @@ class WebGpuDevice:
             if buffer["bytes"] > limit:
                 raise KilnError(
                     f"{self.description} binds at most {limit // 10**6:,} MB at once, and {name} takes "
-                    f"{-(-buffer['bytes'] // 10**6):,} MB. Compile the model with a shorter --context."
+                    f"{-(-buffer['bytes'] // 10**6):,} MB. {remedy(plan, 'a shorter --context')}"
                 )
             try:
                 self._buffers[name] = self._device.create_buffer(
