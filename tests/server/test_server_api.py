@@ -113,8 +113,9 @@ def test_prompts_as_text_or_ids_alone_or_in_lists(server, client):
     completion = client.completions.create(prompt=[ids, other], n=2, **GREEDY)
     assert [(each.index, each.text) for each in completion.choices] == list(enumerate([first, first, second, second]))
     assert completion.usage.prompt_tokens == len(ids) + len(other)
-    unlimited = client.completions.create(model="any", prompt=TEXT, extra_body={"ignore_eos": True})
-    assert unlimited.usage.completion_tokens == 16
+    for unsaid in {}, {"max_tokens": None}:
+        completion = client.completions.create(model="any", prompt=TEXT, extra_body={"ignore_eos": True}, **unsaid)
+        assert completion.usage.completion_tokens == 16
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1, 5])

@@ -30,6 +30,17 @@ def test_hanging_up_frees_running_and_waiting_requests(server, path, body, strea
     assert after[f"requests_total {path} 499"] > before.get(f"requests_total {path} 499", 0)
 
 
+def test_a_client_that_stops_reading_loses_its_places(server, monkeypatch):
+    monkeypatch.setattr("kilnlm.server.service.STALL_SECONDS", 0.05)
+    name = f"requests_total {COMPLETIONS} 499"
+    before = server.metrics().get(name, 0)
+    # The echoes alone are more than a connection holds.
+    with server.begin(COMPLETIONS, SCORED | {"logprobs": 20, "n": 128, "stream": True}) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 200"
+        server.wait_until_idle()
+        assert server.metrics()[name] == before + 1
+
+
 def test_slow_preparation_holds_nobody_up_and_can_be_abandoned(server):
     with held(server.model.generator, "chat_reply") as preparations:
         with server.begin(CHAT, LONG):

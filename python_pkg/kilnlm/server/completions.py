@@ -34,8 +34,9 @@ class CompletionOrder(Order):
     whole_object = event_object = "text_completion"
 
     def __init__(self, model: Model, body: Json) -> None:
-        super().__init__(model, {"max_tokens": DEFAULT_MAX_TOKENS} | body)
+        super().__init__(model, body)
         options = self.parameters.options
+        options.setdefault("max_tokens", DEFAULT_MAX_TOKENS)
         given = options.pop("prompt", None)
         if not isinstance(given, str | list):
             raise invalid("prompt", "must be a string, a list of token ids, or a list of either")

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -21,6 +21,8 @@ from kilnlm.server.parameters import MAX_CHOICES
 
 # nginx's status for a client that hung up. It shows only in the metrics.
 HUNG_UP = 499
+# A client that leaves its connection full for this long counts as one.
+STALL_SECONDS = 60
 # The last keeps nginx from holding events back.
 EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -80,7 +82,8 @@ class Exchange:
         except Exception as cause:
             error = self._interruption or failure(cause)
             status = error.status
-            await (self._end_events([encode(error.body)]) if self._in_stream else self._end(error.response()))
+            with suppress(ClientDisconnect):
+                await (self._end_events([encode(error.body)]) if self._in_stream else self._end(error.response()))
         finally:
             self._service.places.pop(self, None)
             self._service.metrics.count_request(self._kind.path, status, time.perf_counter() - self._arrival)
@@ -163,7 +166,11 @@ class Exchange:
 
     async def _write(self, events: list[str], more: bool = True) -> None:
         if text := "".join([f"data: {event}\n\n" for event in events]):
-            await self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+            try:
+                async with asyncio.timeout(STALL_SECONDS):
+                    await self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+            except TimeoutError:
+                raise ClientDisconnect from None
 
     async def _end_events(self, events: list[str]) -> None:
         self._ending = True
