@@ -4,8 +4,11 @@
 """
 
 import argparse
+import json
+import subprocess
 from collections import Counter
-from dataclasses import replace
+from dataclasses import asdict, replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -155,6 +158,37 @@ def test_entries_follow_the_window_and_drafts_leave_no_trace(prompt, reply, draf
             expected = [(id, 0.5 * (id == 2), uses[id] if id in seen else -1) for id in sorted(seen | {2})]
             assert entries_of(state, output) == expected
         sampler.accept(np.int32([token]), 0)
+
+
+WRITE_IN_NODE = """
+import { Sampler } from "./runtime_web/src/sampling.ts";
+const [layout, prompt, sampling] = JSON.parse(process.argv[1]);
+const sampler = new Sampler({ prompt, sampling, maxTokens: 9 }, layout, 8);
+console.log(JSON.stringify([...sampler.write(new Int32Array(layout.words), prompt.length - 1, Int32Array.of(77))]));
+"""
+
+
+def test_both_runtimes_write_the_same_record():
+    s = Sampling(-(2**40) - 3, 0.1, 5, 0.2, 0.3, 0.4, 0.5, {1: 0.6}, 0.7, 0.8, 0.9, 3, 2, 1.1, 0.01, True, 7)
+    state = HostState(layout := state_layout(32, 64, 8))
+    state.add_list(np.zeros(layout["pages"], np.int32))
+    state.tokens[0, plan.TOKEN_POSITION] = len(PROMPT) - 1
+    Sampler(Request(PROMPT, s, 9, constraint=SimpleNamespace(mask=lambda: np.int32([77]))), 8).write(state, 0)
+    command = [
+        "node",
+        "--import",
+        "tsx",
+        "--input-type=module",
+        "-e",
+        WRITE_IN_NODE,
+        json.dumps([layout, PROMPT, asdict(s)]),
+    ]
+    words = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
+    theirs = HostState(layout)
+    theirs.words[: len(words)] = words
+    assert theirs.outputs.tolist() == state.outputs.tolist()
+    assert entries_of(theirs, 0) == entries_of(state, 0)
+    assert words[state.outputs[0, plan.OUTPUT_MASK_AT]] == 77
 
 
 @pytest.mark.parametrize("s", [Sampling(temperature=1, top_k=5, min_p=0.1), Sampling(repeat_last_n=0, **PENALTIES)])

@@ -47,7 +47,7 @@ export interface Request {
   constraint?: Constraint;
 }
 
-// Where the groups of fields start in an output's record, and in its details. docs/artifact.md lists them.
+// Where the groups of fields start in an output's record, and in its details. docs/sampling.md lists them.
 const [SEED, INTEGERS, NUMBERS, LISTS] = [1, 3, 6, 17];
 const [MU, LOGIT, LOG_TOTAL, TOP_IDS] = [0, 1, 2, 3];
 const TOP_LOGITS = TOP_IDS + MAX_TOP_LOGPROBS;

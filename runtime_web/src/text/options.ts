@@ -74,11 +74,7 @@ const RULES: Record<keyof Options, Rule> = {
   top_logprobs: [`an integer from 0 to ${MAX_TOP_LOGPROBS}`, inRange(Number.isInteger, 0, MAX_TOP_LOGPROBS)],
 };
 
-export function resolveOptions(
-  options: GenerateOptions,
-  defaults: Manifest["sampling"],
-  vocabSize: number,
-): Settings {
+export function resolveOptions(options: GenerateOptions, defaults: Manifest["sampling"], vocabSize: number): Settings {
   if (typeof options !== "object" || options === null) throw new KilnError("The options must be an object.");
   for (const name of Object.keys({ ...options, ...defaults })) {
     if (!Object.hasOwn(RULES, name)) {
