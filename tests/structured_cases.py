@@ -79,7 +79,7 @@ def random_schema(rng: random.Random, depth=0):
             return {
                 "type": "string",
                 "pattern": f"^{''.join(a + rng.choice(['', '?', '{2}', '{0,2}', '*', '+']) for a in atoms)}$",
-            }
+            } | ({"maxLength": 5 + least} if least else {})
         case 4:
             if least:
                 return {"enum": ["".join(rng.choices("abc", k=rng.randint(1, 4))) for _ in range(12)]}

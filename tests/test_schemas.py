@@ -22,13 +22,17 @@ SHARED = [
     {"type": "object", "properties": {"a": False, "b": {"$ref": "#"}}, "required": ["c"]},
     {"allOf": [{"type": "array", "maxItems": 0}]},
     {"oneOf": [INTEGER, {"type": "string"}]},
+    {"type": "string", "format": "date-time", "pattern": "^20(23|24)-02-.*Z$"},
+    {"type": "string", "format": "email", "pattern": "@a\\.com$"},
+    {"type": "string", "pattern": "^[a-c ]+$", "minLength": 3, "maxLength": 1000},
+    {"type": "string", "format": "ipv4", "minLength": 9, "maxLength": 10},
 ]
 ONLY_PYTHON = {
     "multipleOf": INTEGER | {"multipleOf": 7},
     "allOf": {"allOf": [{"properties": {name: INTEGER}, "required": [name], "type": "object"} for name in "ab"]},
     "patternProperties": {"type": "object", "patternProperties": {"^a": INTEGER}, "additionalProperties": False},
     "maxProperties": {"type": "object", "maxProperties": 1},
-    "maxLength": {"type": "string", "pattern": "^a+$", "maxLength": 3},
+    "maxLength": {"type": "string", "format": "uri", "maxLength": 2083},
     "minimum": {"$ref": "#/$defs/a", "minimum": 5, "$defs": {"a": INTEGER}},
 }
 
@@ -84,6 +88,7 @@ def test_schemas_at_the_limits_are_taken_and_others_refused_by_name():
     }
     not_in_python = {"'pattern' occurs more than 8": {"allOf": [{"pattern": f"a{at}"} for at in range(9)]}}
     not_in_node = {f"'{name}'": schema for name, schema in ONLY_PYTHON.items()}
+    not_in_node["too many states"] = {"pattern": "^a.*$", "maxLength": 255}
     not_in_node["'pattern' is nested"] = {"pattern": "(" * 33 + ")" * 33}
     for run, also in [(in_python, not_in_python), (in_node, not_in_node)]:
         schemas = [*taken, *refused.values(), *also.values()]

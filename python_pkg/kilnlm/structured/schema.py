@@ -26,6 +26,10 @@ _UNSUPPORTED = re.compile(
     r"not|if|then|else|(min|max)?[cC]ontains|uniqueItems|propertyNames|dependent(Required|Schemas)|dependencies"
     r"|unevaluated(Items|Properties)|\$(dynamic|recursive)Ref"
 )
+# Values at which a keyword restricts nothing. zod gives every record the first.
+_NEUTRAL = [("propertyNames", {"type": "string"}), ("uniqueItems", False)]
+_NEUTRAL += [("format", name) for name in ("password", "binary", "path")]
+_FORMATS = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
 _SHAPES: dict[str, Any] = dict.fromkeys([*_BRANCHES, "prefixItems", "required", "enum"], list)
 _SHAPES |= {"properties": dict, "patternProperties": dict, "$ref": str, "pattern": str, "format": str}
 _LONGEST = {"enum": MAX_ENUM, "pattern": MAX_PATTERN}
@@ -71,6 +75,9 @@ def enforceable(schema: Schema, where: str) -> Schema:
         if closable and _lists_its_properties(node):
             node.setdefault("type", "object")
             node.setdefault("additionalProperties", False)
+        # A format of somebody's own, such as zod's `starts_with`, means the pattern beside it.
+        if "pattern" in node and node.get("format") not in _FORMATS:
+            node.pop("format", None)
         if node.get("format") in _FORMAT_PATTERNS:
             node["allOf"] = [*node.get("allOf", []), {"pattern": _FORMAT_PATTERNS[node["format"]]}]
     _check_finite(targets, where)
@@ -78,8 +85,9 @@ def enforceable(schema: Schema, where: str) -> Schema:
 
 
 def _check_keywords(node: Schema, where: str) -> None:
-    if node.get("uniqueItems") is False:
-        del node["uniqueItems"]
+    for name, neutral in _NEUTRAL:
+        if name in node and node[name] == neutral:
+            del node[name]
     if isinstance(node.get("maxLength"), int):
         node["maxLength"] = min(node["maxLength"], _LONGEST_STRING)
     for name, value in node.items():

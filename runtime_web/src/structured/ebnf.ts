@@ -6,12 +6,11 @@
  */
 
 import { boundedNumber } from "./numbers.ts";
-import { formatGrammar, patternGrammar } from "./patterns.ts";
-import { literal, type Rules } from "./rules.ts";
+import { boundedString } from "./patterns.ts";
+import { literal, QUOTE, type Rules } from "./rules.ts";
 import { checkSchema, KEYWORDS, type Keywords, keywordsOf, refuse, type Schema, typesOf } from "./schema.ts";
 
 const COMMA = '", "';
-const QUOTE = literal('"');
 const LONGEST_SHARED_START = 64;
 
 /** Adds the rules of one schema. */
@@ -162,16 +161,6 @@ export class SchemaWriter {
     if (typeof schema !== "object") return {};
     return typeof schema.$ref === "string" ? this.#resolved(this.#targets.get(schema.$ref)) : schema;
   }
-}
-
-function boundedString(rules: Rules, { pattern, format, minLength, maxLength }: Keywords): string {
-  const length = minLength !== undefined ? "minLength" : maxLength !== undefined && "maxLength";
-  const [one, other] = [pattern !== undefined && "pattern", format !== undefined && "format", length].filter(Boolean);
-  if (other) refuse(`'${other}' is not supported beside '${one}'`);
-  if ((minLength ?? 0) > (maxLength ?? Infinity)) refuse("'minLength' is over 'maxLength'");
-  if (pattern !== undefined) return `${QUOTE} ${patternGrammar(rules, pattern)} ${QUOTE}`;
-  if (format !== undefined) return `${QUOTE} ${formatGrammar(rules, format)} ${QUOTE}`;
-  return `${QUOTE} ${rules.repeat("character", minLength ?? 0, maxLength ?? Infinity)} ${QUOTE}`;
 }
 
 function valuesOf(node: Keywords): unknown[] | undefined {

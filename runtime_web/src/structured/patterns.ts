@@ -1,11 +1,11 @@
-/** EBNF for the JSON strings that match a regular expression or a format. */
+/** EBNF for the JSON strings that have a pattern, a format or a length. */
 
-import { characters, PLAIN } from "./ranges.ts";
-import { literal, type Rules } from "./rules.ts";
-import { refuse } from "./schema.ts";
+import { intersect, type State } from "./automaton.ts";
+import { characters, PLAIN, type Ranges } from "./ranges.ts";
+import { ANY_CHARACTER, parseRegex, type Regex, rangesOf } from "./regex.ts";
+import { literal, QUOTE, type Rules } from "./rules.ts";
+import { type Keywords, refuse } from "./schema.ts";
 
-const MAX_GROUP_DEPTH = 32;
-const MAX_REPEATS = 10_000;
 // XGrammar works out masks in advance for each place of a short count, and so keeps their steps quick.
 const SHORT_COUNT = 128;
 const MAX_RANGES = 100;
@@ -33,73 +33,71 @@ const FORMATS = new Map([
   ["uri", `[a-z][a-z\\d+.-]*:(//${HOST}(:\\d{1,5})?([/?]${URI_TEXT})?|\\w${URI_TEXT})(#${URI_TEXT})?`],
 ]);
 
-// A group's start, a count, something that cannot be enforced, or else what matches one character.
-const PART =
-  /(\((?:\?:|\?<\w+>|(?!\?)))|([*+?]|\{\d+,?\d*\})\??|([)|])|(\(|[$^]|\\[bBk1-9])|(\[(?:\\.|[^\]])*\]|\\[pPu]\{.*?\}|\\u.{4}|\\x..|\\c.|\\?.)/gsu;
-const ESCAPED = [...'"\\\n\r\t'];
+const ANY_TEXT_FORMATS = ["password", "binary", "path"];
 
-export function formatGrammar(rules: Rules, format: string): string {
-  return patternGrammar(rules, `^${FORMATS.get(format) ?? refuse(`'format' is unknown: ${format.slice(0, 30)}`)}$`);
-}
-
-/** What goes between the quotes. */
-export function patternGrammar(rules: Rules, pattern: string): string {
-  if (/\[:\^?[a-z]+:\]/.test(pattern)) refuse("'pattern' has a POSIX class");
-  // Many patterns escape punctuation that JavaScript's Unicode mode does not let them.
-  const source = pattern.replace(/\\([\s\S])/g, (whole, escaped) =>
-    /[ -/:-@[-`{-~]/.test(escaped) ? `\\x${escaped.charCodeAt(0).toString(16)}` : whole,
-  );
-  try {
-    new RegExp(source, "u");
-  } catch {
-    refuse("'pattern' is not a valid regular expression");
+export function boundedString(
+  rules: Rules,
+  { pattern, format, minLength = 0, maxLength = Infinity }: Keywords,
+): string {
+  if (minLength > maxLength) refuse("'minLength' is over 'maxLength'");
+  const known = FORMATS.get(format ?? "");
+  // A format of somebody's own, such as zod's `starts_with`, means the pattern beside it.
+  if (format !== undefined && !known && pattern === undefined && !ANY_TEXT_FORMATS.includes(format)) {
+    refuse(`'format' is unknown: ${format.slice(0, 30)}`);
   }
-  const [starts, ends] = [source.startsWith("^"), source.endsWith("$")];
-  const atoms = new Map<string, string>();
-  // For each group that is open, its choices so far, each a row of items.
-  const groups: string[][][] = [[[]]];
-  const items = () => groups.at(-1)?.at(-1) ?? [];
-  const close = () => rules.choice((groups.pop() ?? []).map((row) => row.join(" ") || '""'));
-  for (const match of source.slice(Number(starts), source.length - Number(ends)).matchAll(PART)) {
-    const [, opening, count, sign, unsupported, atom] = match;
-    if (unsupported) refuse("'pattern' has a look-around, a back-reference or an anchor inside it");
-    if (groups.length > MAX_GROUP_DEPTH + 1) refuse(`'pattern' is nested more than ${MAX_GROUP_DEPTH} deep`);
-    if (atom && !atoms.has(atom)) atoms.set(atom, oneOf(rules, atom));
-    if (opening) groups.push([[]]);
-    else if (sign === "|") groups.at(-1)?.push([]);
-    else {
-      const item = atom ? `${atoms.get(atom)}` : count ? counted(rules, `${items().pop()}`, count) : close();
-      items().push(item);
-    }
+  const expressions = [pattern, known && `^${known}$`].filter((source) => source !== undefined).map(parseRegex);
+  const [only, other] = expressions;
+  if (!only) return `${QUOTE} ${rules.repeat("character", minLength, maxLength)} ${QUOTE}`;
+  if (!other && minLength === 0 && maxLength === Infinity) return `${QUOTE} ${regexGrammar(rules, only)} ${QUOTE}`;
+  // One class that repeats, as in `^[a-z]+$`, needs only another count.
+  const [lone, ...rest] = leaves(expressions);
+  if (typeof lone === "object" && "item" in lone && typeof lone.item === "string" && rest.length === 0) {
+    const counted = { item: lone.item, least: Math.max(lone.least, minLength), most: Math.min(lone.most, maxLength) };
+    if (counted.least <= counted.most) return `${QUOTE} ${regexGrammar(rules, counted)} ${QUOTE}`;
   }
-  return `${starts ? "" : "character* "}${close()}${ends ? "" : " character*"}`;
+  return `${QUOTE} ${stateGrammar(rules, intersect(expressions, minLength, maxLength))}`;
 }
 
-function counted(rules: Rules, item: string, count: string): string {
-  const [least = 0, most = count.includes(",") ? Infinity : least] = count.match(/\d+/g)?.map(Number) ?? [];
-  const longest = most === Infinity ? least : most;
-  if (longest > MAX_REPEATS) refuse(`'pattern' repeats something more than ${MAX_REPEATS} times`);
-  const isShort = longest <= SHORT_COUNT && !/\{|plain/.test(item);
-  return isShort || count.length === 1 ? `(${item}${count})` : `(${rules.repeat(item, least, most)})`;
+function leaves(parts: Regex[]): Regex[] {
+  return parts.flatMap((part) => (Array.isArray(part) ? part.flatMap(leaves) : [part]));
 }
 
-let spans: string[] | undefined;
+function regexGrammar(rules: Rules, regex: Regex, atoms = new Map([[ANY_CHARACTER, "character"]])): string {
+  const inner = (part: Regex) => regexGrammar(rules, part, atoms);
+  if (Array.isArray(regex)) return rules.choice(regex.map((row) => row.map(inner).join(" ") || '""'));
+  if (typeof regex === "string") {
+    if (!atoms.has(regex)) atoms.set(regex, oneOf(rules, rangesOf(regex)));
+    return `${atoms.get(regex)}`;
+  }
+  const [item, { least, most }] = [inner(regex.item), regex];
+  if (most === Infinity && least < 2) return `(${item}${least ? "+" : "*"})`;
+  if (most === 1 && least === 0) return `(${item}?)`;
+  const isShort = (most === Infinity ? least : most) <= SHORT_COUNT && !/\{|plain|character/.test(item);
+  return isShort ? `(${item}{${least},${most === Infinity ? "" : most}})` : `(${rules.repeat(item, least, most)})`;
+}
 
-/** The characters that one atom matches, as JSON writes them. Trying them all gives JavaScript's meaning exactly. */
-function oneOf(rules: Rules, atom: string): string {
-  spans ??= PLAIN.map(([first, last]) =>
-    Array.from({ length: last + 1 - first }, (_, at) => String.fromCodePoint(first + at)).join(""),
-  );
-  const runs = new RegExp(`(?:${atom})+`, "gu");
-  const code = (text = "") => text.codePointAt(0) ?? 0;
-  const ranges = spans.flatMap((text) => text.match(runs) ?? []);
-  const escapes = ESCAPED.filter((one) => one.match(runs)).map((one) => literal(literal(one).slice(1, -1)));
-  const matchesAll = spans.every((text, at) => text === ranges[at]);
-  const unescaped = matchesAll
-    ? ["plain"]
-    : characters(ranges.map((run) => [code(run), code([...run.slice(-2)].at(-1))]));
-  const choices = [...unescaped, ...escapes];
-  if (choices.length === 0) refuse(`'pattern' asks for a character that is never written: ${atom}`);
-  if (choices.length > MAX_RANGES) refuse(`'pattern' has a class of more than ${MAX_RANGES} ranges: ${atom}`);
-  return matchesAll ? `(${choices.join(" | ")})` : rules.choice(choices);
+/** The rest of a string from this state on, with its closing quote. */
+function stateGrammar(rules: Rules, state: State, names = new Map<State, string>()): string {
+  const write = (name: string) => {
+    names.set(state, name);
+    const onward = [...state.next].map(([to, ranges]) => `${oneOf(rules, ranges)} ${stateGrammar(rules, to, names)}`);
+    return rules.choice(state.ends ? [QUOTE, ...onward] : onward);
+  };
+  return names.get(state) ?? rules.define(write);
+}
+
+/** One of these characters, as JSON writes it. */
+function oneOf(rules: Rules, ranges: Ranges): string {
+  const escapes: string[] = [];
+  const plain: Ranges = [];
+  for (const [low, high] of ranges.toSorted(([a], [b]) => a - b)) {
+    const [written, last] = [literal(String.fromCodePoint(low)).slice(1, -1), plain.at(-1)];
+    if (written.startsWith("\\")) escapes.push(literal(written));
+    else if (last?.[1] === low - 1) last[1] = high;
+    else plain.push([low, high]);
+  }
+  if (`${plain}` === `${PLAIN}`) return `(${["plain", ...escapes].join(" | ")})`;
+  const choices = [...characters(plain), ...escapes];
+  if (choices.length > MAX_RANGES) refuse(`'pattern' has a class of more than ${MAX_RANGES} ranges`);
+  return rules.choice(choices);
 }

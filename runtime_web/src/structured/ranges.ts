@@ -1,14 +1,14 @@
 /** EBNF for ranges of numbers and of characters, both of which are spelled digit by digit. */
 
-type Row = [low: number, high: number][];
+export type Ranges = [low: number, high: number][];
 
 /** Rows of ranges of digits, which together match the numerals between two of one length. */
-export function between(from: number[], to: number[], topDigit: number): Row[] {
+export function between(from: number[], to: number[], topDigit: number): Ranges[] {
   const [[low, ...fromRest], [high, ...toRest]] = [from, to];
   if (low === undefined || high === undefined) return [[]];
   const [least, most] = [toRest.map(() => 0), toRest.map(() => topDigit)];
   const rows = (first: number, last: number, start: number[], end: number[]) =>
-    first > last ? [] : between(start, end, topDigit).map((row): Row => [[first, last], ...row]);
+    first > last ? [] : between(start, end, topDigit).map((row): Ranges => [[first, last], ...row]);
   if (low === high) return rows(low, low, fromRest, toRest);
   const [start, end] = [low + Number(`${fromRest}` !== `${least}`), high - Number(`${toRest}` !== `${most}`)];
   return [
@@ -26,7 +26,7 @@ const LENGTHS = [
 ] as const;
 
 /** The ways to write one of these code points. XGrammar reads a class as bytes, so this spells out their UTF-8. */
-export function characters(ranges: Row): string[] {
+export function characters(ranges: Ranges): string[] {
   // A class of one member alone is read as a character again.
   const bytes = (low: number, high: number) => `\\u00${hex(low)}-\\u00${hex(high)}`.repeat(low === high ? 2 : 1);
   const ascii = ranges.filter(([low]) => low < 0x80).map(([low, high]) => bytes(low, Math.min(high, 0x7f)));
@@ -44,7 +44,7 @@ export function characters(ranges: Row): string[] {
 }
 
 /** What a string holds unescaped. Left out are two line ends that a pattern's dot lacks, and planes with no letters. */
-export const PLAIN: Row = [
+export const PLAIN: Ranges = [
   [0x20, 0x21],
   [0x23, 0x5b],
   [0x5d, 0x2027],

@@ -25,6 +25,8 @@ export function literal(text: string): string {
   return JSON.stringify(text);
 }
 
+export const QUOTE = literal('"');
+
 export class Rules {
   readonly #lines = [BASICS];
   readonly #names = new Map<string, string>();

@@ -41,6 +41,8 @@ const MAX_LEAST = 10_000;
 const TYPES = ["object", "array", "string", "number", "integer", "boolean", "null"];
 const UNSUPPORTED =
   /^(not|if|then|else|(min|max)?[cC]ontains|uniqueItems|propertyNames|dependent(Required|Schemas)|dependencies|unevaluated(Items|Properties)|\$(dynamic|recursive)Ref|multipleOf|(pattern|min|max)Properties)$/;
+/** The JSON of a value at which such a keyword restricts nothing. zod gives every record the second. */
+const NEUTRAL: Record<string, string> = { uniqueItems: "false", propertyNames: '{"type":"string"}' };
 
 type Check = (value: unknown) => boolean;
 const isString: Check = (value) => typeof value === "string";
@@ -120,7 +122,7 @@ export function typesOf(node: Keywords): string[] {
 
 function checkKeywords(node: Keywords): void {
   for (const [name, value] of Object.entries(node)) {
-    if (UNSUPPORTED.test(name) && !(name === "uniqueItems" && value === false)) refuse(`'${name}' is not supported`);
+    if (UNSUPPORTED.test(name) && JSON.stringify(value) !== NEUTRAL[name]) refuse(`'${name}' is not supported`);
   }
   for (const name of keywordsOf(node)) {
     if (!KEYWORDS[name][0](node[name])) refuse(`'${name}' has the wrong type`);
