@@ -39,7 +39,7 @@ def test_a_chosen_template_is_compiled_in_with_its_stops(tiny_checkpoint, tmp_pa
 
 
 def test_a_file_brings_its_stops_at_load(tiny_artifact, tmp_path):
-    source = '{# stop: ["##"] #}\n{% for m in messages %}\n{{ m.content }}<|im_start|>{% endfor %}\n'
+    source = '{# stop: [\n"##"\n] #}\n{% for m in messages %}\n{{ m.content }}<|im_start|>{% endfor %}\n\n \n'
     (path := tmp_path / "mine.jinja").write_text(source, "utf-8-sig", newline="\r\n")
     with kilnlm.load(tiny_artifact, threads=1, chat_template=path) as model:
         assert model.template.render(chat("a")) == "a<|im_start|>"
@@ -53,11 +53,19 @@ def test_a_file_brings_its_stops_at_load(tiny_artifact, tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "The names are default, aquila"), (b"{% if %}", "not valid"), (b"\xff", "UTF-8"), (b"a" * 2**21, "1 MiB")],
-    ids=["missing", "invalid", "binary", "large"],
+    [
+        (None, "The names are default, aquila"),
+        (b"{% if messages %}", "not valid"),
+        (b"\xff", "UTF-8"),
+        (b"a" * 2**21, "1 MiB"),
+        (b"", "not a chat template"),
+        (b'{\n  "chat_template": "{{ messages[0].content }}"\n}', "not a chat template"),
+        (b'{# stop: "##" #}{{ messages }}', "first comment"),
+    ],
+    ids=["missing", "invalid", "binary", "large", "empty", "config", "stop"],
 )
 def test_a_bad_choice_is_named(content, message, tiny_artifact, tmp_path):
-    if content:
+    if content is not None:
         (tmp_path / "mine").write_bytes(content)
     with pytest.raises(KilnError, match=message):
         kilnlm.load(tiny_artifact, chat_template=tmp_path / "mine")

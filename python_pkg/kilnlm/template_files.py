@@ -13,7 +13,7 @@ from kilnlm.jsonfile import misfit, read_json
 
 MAX_TEMPLATE_BYTES = 1 << 20
 _TEMPLATE_FILES = re.compile(rf"{re.escape(TEMPLATE_FILE)}|{NAMED_TEMPLATES_FOLDER}/([^/]+)\.jinja")
-_STOP_LINE = re.compile(r"\{#-? *stop: *(\[.*\]) *-?#\}")
+_STOP_LINE = re.compile(r"\s*\{#-?\s*stop:(.*?)-?#\}", re.DOTALL)
 _SAMPLE_REPLY = "Cone six"
 _SAMPLE = [
     {"role": "user", "content": "How hot?"},
@@ -66,11 +66,20 @@ def find_template(choice: Choice, own: Mapping[str, str]) -> str:
         source = own[str(choice)]
     # Unlike pathlib's, these do not raise on a text that cannot be a path.
     elif os.path.isfile(path := built_in.get(choice) or os.path.expanduser(choice)):  # noqa: PTH111, PTH113
-        source = read_template(Path(path))
+        source = _read_chosen(Path(path))
     else:
         raise KilnError(f"There is no chat template or file {choice}. The names are {', '.join({**own, **built_in})}.")
     compile_template(source, {})
     return source
+
+
+def _read_chosen(path: Path) -> str:
+    source = read_template(path)
+    # Any text is valid Jinja, so the wrong file would become the prompt.
+    if "messages" not in source or re.match(r'\s*\{\s*"', source):
+        raise KilnError(f"{path} is not a chat template, which is a Jinja file that writes out `messages`.")
+    # Blank lines that an editor left would end every prompt.
+    return source.rstrip() if source.rstrip().endswith("%}") else source
 
 
 def artifact_templates(artifact: Artifact, choice: Choice | None) -> tuple[Manifest, dict[str, str] | None]:
