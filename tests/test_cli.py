@@ -15,6 +15,7 @@ import pytest
 import kilnlm
 from checkpoints import edit_json, folder_contents
 from commands import fail, started, succeed
+from kilnlm.cli import main
 from kilnlm.cli.terminal import show
 
 GREEDY = ["--temperature", "0", "--max-tokens", "12", "--ignore-eos"]
@@ -137,6 +138,13 @@ def test_a_line_that_cannot_be_read_does_not_end_the_chat(tiny_artifact, model):
     lines = b"caf\xe9\n" + b"x" * 40_000 + b"\nHello\n"
     result = succeed("chat", tiny_artifact, *GREEDY, input=lines, env=os.environ | {"PYTHONIOENCODING": "utf-8"})
     assert result.stdout == text_of(model.chat, [turn("Hello")]) + "\n"
+
+
+@pytest.mark.parametrize("flag", ["--chat-template=chatml", "--speculate", "--draft=small"])
+def test_eval_takes_no_flag_that_only_a_reply_needs(flag, capsys):
+    with pytest.raises(SystemExit):
+        main(["eval", "model", "--text", "file", flag])
+    assert f"unrecognized arguments: {flag}" in capsys.readouterr().err
 
 
 def test_chat_refuses_a_bad_option_before_the_first_message(tiny_artifact):

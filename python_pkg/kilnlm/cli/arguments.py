@@ -41,22 +41,29 @@ def bias_pair(text: str) -> tuple[int, float]:
         raise argparse.ArgumentTypeError(f"expected a token id and a number, as in 15043=-100, not {text!r}") from None
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, *, chats: bool = True, generates: bool = True) -> None:
     parser.add_argument(
         "model", metavar="MODEL", help="an artifact, or a hub id or checkpoint folder to compile into the cache"
     )
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda, vulkan, metal or webgpu (default: auto)")
     parser.add_argument("--threads", type=int, metavar="N", help="threads for the cpu device (default: all cores)")
     parser.add_argument("--portable", action="store_true", help="on a GPU, use the portable kernels and try no others")
-    parser.add_argument(
-        "--chat-template", metavar="NAME|FILE", help="a name such as chatml, or a Jinja file (default: the model's own)"
-    )
-    parser.add_argument(
-        "--speculate",
-        action=argparse.BooleanOptionalAction,
-        help="guess ahead from the text so far (default: on for the cpu)",
-    )
-    parser.add_argument("--draft", metavar="MODEL", help="a smaller model with the same tokens, to guess ahead with")
+    parser.set_defaults(chat_template=None, speculate=None, draft=None)
+    if chats:
+        parser.add_argument(
+            "--chat-template",
+            metavar="NAME|FILE",
+            help="a name such as chatml, or a Jinja file (default: the model's own)",
+        )
+    if generates:
+        parser.add_argument(
+            "--speculate",
+            action=argparse.BooleanOptionalAction,
+            help="guess ahead from the text so far (default: on for the cpu)",
+        )
+        parser.add_argument(
+            "--draft", metavar="MODEL", help="a smaller model with the same tokens, to guess ahead with"
+        )
 
 
 def load_model(arguments: argparse.Namespace, cache_mb: float | None = None) -> "Model":

@@ -23,7 +23,7 @@ LINES = {
 
 def add_parser(subparsers: shared.Subparsers) -> None:
     parser = subparsers.add_parser("eval", help="measure perplexity, and the distance from a reference")
-    shared.add_model_arguments(parser)
+    shared.add_model_arguments(parser, chats=False, generates=False)
     parser.add_argument("--text", type=Path, metavar="FILE", required=True, help="UTF-8 text to predict")
     parser.add_argument("--reference", metavar="MODEL", help="an artifact, or a checkpoint to compile in f16")
     parser.add_argument("--chunk-size", type=int, default=512, metavar="N", help="tokens in a chunk (default: 512)")
