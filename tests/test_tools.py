@@ -83,6 +83,18 @@ def test_published_templates_take_tools(pattern):
             validate(forced["calls"][0]["arguments"], WEATHER)
 
 
+def test_tools_that_the_template_fails_on_are_listed_as_text():
+    source = published("templates/hermes-3.tool_use.jinja").read_text("utf-8")
+    template = {"default": FORMATS["plain"]["template"], "tool_use": source}
+    files = toy_files("byte_level", format="hermes", template=template, manifest={"context_length": 4096})
+    tools = [tool("get_weather", {"properties": {"city": {"type": ["string", "null"]}}})]
+    job = files, [request(spell(files[1], HERMES + "<|im_end|>"), tools=tools)]
+    (answer,) = in_python(job)
+    assert [answer] == in_node(job)
+    assert '["string", "null"]' in Tokenizer.from_str(files[1]).decode(answer["prompt"])
+    assert answer["calls"] == [CALL]
+
+
 def test_what_is_not_a_call_is_never_lost():
     rng, jobs, texts = random.Random(0), [], []
     call = '{"name": "get_time", "arguments": {"a": "😀}"}}'

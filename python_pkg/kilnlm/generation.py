@@ -48,7 +48,6 @@ class Generator:
         self.tokenizer = Tokenizer(tokenizer_json, manifest["stop_token_ids"], self._context_length)
         self._vocabulary = Vocabulary(self.tokenizer)
         self._chat_template = chat_template
-        self._formats: dict[bool, CallFormat | None] = {}
 
     @cached_property
     def template(self) -> "ChatTemplate":
@@ -100,7 +99,7 @@ class Generator:
         settings, shape = self._settings(options), read_shape(options)
         messages, tools, form = check_messages(messages), complete_tools(shape.tools), None
         if tools or has_calls(messages):
-            form = self._native_format(bool(tools))
+            form = native_format(self.template, tools)
             if form is None:
                 messages, tools = as_plain_text(messages, tools), []
                 # A model that has not learned to call tools has not learned to stop calling them.
@@ -132,12 +131,13 @@ class Generator:
         # The model's own stop strings would cut JSON short that happens to hold one.
         own_stops = self._manifest.get("stop_strings", []) if shape.may_be_prose and not settings.ignore_eos else []
         parser = CallParser(form, shape.arguments, shape.single_call or form.bare) if shape.arguments else None
-        return Reply(request, self.tokenizer, self._vocabulary, [*settings.stop, *own_stops], parser, continues_text)
 
-    def _native_format(self, offered: bool) -> CallFormat | None:
-        if offered not in self._formats:
-            self._formats[offered] = native_format(self.template, offered)
-        return self._formats[offered]
+        def reseeded(seed: int) -> Reply:
+            other = replace(settings, sampling=replace(settings.sampling, seed=seed))
+            return self._reply(prompt, other, shape, form, continues_text)
+
+        stops = [*settings.stop, *own_stops]
+        return Reply(request, self.tokenizer, self._vocabulary, stops, parser, continues_text, reseeded)
 
     @cached_property
     def _grammars(self) -> "Grammars":

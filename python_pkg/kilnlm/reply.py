@@ -1,6 +1,6 @@
 """Turns one request's draws into chunks of text and tool calls."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -46,8 +46,11 @@ class Reply:
         stops: Sequence[str],
         parser: CallParser | None,
         continues_text: bool,
+        reseeded: Callable[[int], "Reply"],
     ) -> None:
         self.request = request
+        self.reseeded = reseeded
+        """Gives a fresh reply to the same prompt and options, with another seed."""
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
         self._stream = TextStream(tokenizer, vocabulary.word if continues_text else ())

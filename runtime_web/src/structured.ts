@@ -38,7 +38,7 @@ export default class Structured {
     let [turns, tools] = [chat?.turns, completeTools(shape.tools)];
     let native: CallFormat | undefined;
     if (chat && (tools.length || chat.turns.some((turn) => turn.role === "tool" || turn.tool_calls))) {
-      native = nativeFormat(chat.template, tools.length > 0);
+      native = nativeFormat(chat.template, tools);
       if (!native) [turns, tools] = [asPlainText(chat.turns, tools), []];
       else if (native.marker === MISTRAL.marker) turns = withShortIds(chat.turns);
     }

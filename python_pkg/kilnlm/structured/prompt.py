@@ -31,13 +31,13 @@ _PROBE: list[Message] = [
 ]
 
 
-def native_format(template: "ChatTemplate", offered: bool) -> CallFormat | None:
-    """How the template writes a call, if in a known way. Some use another template when tools are `offered`."""
+def native_format(template: "ChatTemplate", tools: Tools) -> CallFormat | None:
+    """How the template writes a call, if in a known way, and if it can list these tools: Hermes's fails on a null."""
     try:
-        text = template.render(_PROBE, complete_tools(_PROBE_TOOLS) if offered else None)
+        text = template.render(_PROBE, tools and complete_tools(_PROBE_TOOLS) + tools)
     except KilnError:
         return None
-    if "RESULT_PROBE" not in text or (offered and "TOOL_PROBE" not in text):
+    if "RESULT_PROBE" not in text or (tools and "TOOL_PROBE" not in text):
         return None
     for form in (HERMES, MISTRAL, MISTRAL_SPACED, LLAMA):
         if ("" if form.bare else form.marker + form.lead) + f'{{"name": "f", "{form.key}": {{}}' in text:

@@ -21,11 +21,12 @@ const PROBE = [
   { role: "tool", tool_call_id: "000000000", content: "RESULT_PROBE" },
 ];
 
-/** How the template writes a call, if in a known way. Some use another template when tools are `offered`. */
-export function nativeFormat(template: ChatTemplate, offered: boolean): CallFormat | undefined {
+/** How the template writes a call, if in a known way, and if it can list these tools: Hermes's fails on a null. */
+export function nativeFormat(template: ChatTemplate, tools: Tool[]): CallFormat | undefined {
+  const offered = tools.length > 0;
   let text: string;
   try {
-    text = template.render(PROBE, offered ? completeTools(PROBE_TOOLS) : null);
+    text = template.render(PROBE, offered ? [...completeTools(PROBE_TOOLS), ...tools] : null);
   } catch {
     return;
   }
