@@ -74,8 +74,18 @@ def test_each_choice_has_a_seed_of_its_own(client):
 
     three = sample(n=3, seed=1)
     assert three == sample(n=3, seed=1)
-    assert three[:1] == sample(seed=1)
+    assert three[:2] == sample(seed=1) + sample(seed=(1 + 0x9E3779B97F4A7C15) % 2**53)
     assert len({*three, *sample(n=3, seed=2), *sample(n=3)}) == 9
+
+
+def test_choices_share_one_rendering_and_one_prefill(server, client, monkeypatch):
+    encode, calls = server.model.template.encode, []
+    monkeypatch.setattr(server.model.template, "encode", lambda *given: calls.append(given) or encode(*given))
+    server.model.reset()
+    before = server.metrics()["cached_tokens_total"]
+    usage = client.chat.completions.create(messages=[{"role": "user", "content": TEXT * 4}], n=4, **RANDOM).usage
+    assert len(calls) == 1
+    assert server.metrics()["cached_tokens_total"] - before == 3 * (usage.prompt_tokens - 1)
 
 
 def test_a_schema(client):

@@ -24,10 +24,9 @@ class ChatOrder(Order):
             raise invalid("max_completion_tokens", "differs from max_tokens. Give one of them")
 
     async def prepare(self) -> None:
-        for index in range(self.size):
-            options = self.parameters.options_for(index)
-            reply = await asyncio.to_thread(self.model.generator.chat_reply, self._messages, options)
-            self.choices.append(ChatChoice(index, Stream(self.model.engine, reply), bool(options.get("logprobs"))))
+        options = self.parameters.options
+        streams = await self.streams(await asyncio.to_thread(self.model.generator.chat_reply, self._messages, options))
+        self.choices = [ChatChoice(index, each, bool(options.get("logprobs"))) for index, each in enumerate(streams)]
 
     async def score(self) -> None:
         """A chat's prompt is never scored."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from kilnlm.generation import Chunk
+from kilnlm.generation import Chunk, Reply
 from kilnlm.model import Model
 from kilnlm.plan import MAX_TOP_LOGPROBS
 from kilnlm.sampling import Draw
@@ -55,25 +55,23 @@ class CompletionOrder(Order):
 
     async def prepare(self) -> None:
         for given in self._given:
-            self._prompts.append(prompt := await asyncio.to_thread(self._prompt, given))
-            for choice in range(self.parameters.n):
-                stream = await asyncio.to_thread(self._stream, prompt.ids, self.parameters.options_for(choice))
+            prompt, reply = await asyncio.to_thread(self._open, given)
+            self._prompts.append(prompt)
+            for stream in await self.streams(reply) if reply else [None] * self.parameters.n:
                 self.choices.append(TextChoice(len(self.choices), prompt, stream, self._echo, self._top is not None))
 
     async def score(self) -> None:
         if self._echo and self._top is not None:
             await together(self._score(prompt, self._top) for prompt in self._prompts)
 
-    def _prompt(self, given: Any) -> Prompt:
-        tokenizer = self.model.tokenizer
-        ids = self.model.generator.check_ids(tokenizer.encode(given) if isinstance(given, str) else given)
-        return Prompt(ids, given if isinstance(given, str) else tokenizer.decode(ids))
-
-    def _stream(self, ids: list[int], options: Json) -> Stream | None:
-        if type(limit := options.get("max_tokens")) is not int or limit:
-            return Stream(self.model.engine, self.model.generator.reply(ids, options))
-        self.model.generator.reply(ids[:1], options | {"max_tokens": 1})  # Only to check the other options.
-        return None
+    def _open(self, given: Any) -> tuple[Prompt, Reply | None]:
+        generator, tokenizer, options = self.model.generator, self.model.tokenizer, self.parameters.options
+        ids = generator.check_ids(tokenizer.encode(given) if isinstance(given, str) else given)
+        prompt = Prompt(ids, given if isinstance(given, str) else tokenizer.decode(ids))
+        if type(limit := options["max_tokens"]) is not int or limit:
+            return prompt, generator.reply(ids, options)
+        generator.reply(ids[:1], options | {"max_tokens": 1})  # Only to check the other options.
+        return prompt, None
 
     async def _score(self, prompt: Prompt, top: int) -> None:
         entries = [self.model.generator.describe(Draw(prompt.ids[0], 0.0))]

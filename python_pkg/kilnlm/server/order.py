@@ -5,11 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Iterable
 from typing import Any, ClassVar
 
-from kilnlm.generation import Chunk
+from kilnlm.generation import Chunk, Reply
 from kilnlm.model import Model
 from kilnlm.server.errors import Json
 from kilnlm.server.parameters import Parameters
 from kilnlm.stream import Stream
+
+# As in the browser. Counting on by one would repeat the choices of the next seed.
+SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
 class Choice(ABC):
@@ -44,11 +47,18 @@ class Order(ABC):
 
     @abstractmethod
     async def prepare(self) -> None:
-        """Make the choices, or refuse. Each is a call of its own on a thread, so a hang-up spares the later ones."""
+        """Make the choices, or refuse. Each takes a call of its own on a thread, so a hang-up spares the later ones."""
 
     @abstractmethod
     async def score(self) -> None:
         """Whatever the model must work out before the first event."""
+
+    async def streams(self, first: Reply) -> list[Stream]:
+        """The choices of one prompt."""
+        replies, seed = [first], first.request.sampling.seed
+        for choice in range(1, self.parameters.n):
+            replies.append(await asyncio.to_thread(first.reseeded, (seed + choice * SEED_STRIDE) % 2**53))
+        return [Stream(self.model.engine, reply) for reply in replies]
 
     def usage(self) -> Json:
         """A prompt counts once, however many choices it has."""

@@ -1,6 +1,5 @@
 """The parameters that both endpoints take off a request. The rest are options, which the model checks."""
 
-import random
 import reprlib
 
 from kilnlm.server.errors import Json, encode, invalid
@@ -40,12 +39,6 @@ class Parameters:
         if value is not None and (type(value) is not int or not lowest <= value <= highest):
             raise invalid(name, f"must be an integer from {lowest} to {highest}, not {reprlib.repr(value)}")
         return value
-
-    def options_for(self, choice: int) -> Json:
-        """Later choices hash the seed: counting on from it would repeat the choices of the next seed."""
-        if not choice or "seed" not in self.options:
-            return self.options
-        return self.options | {"seed": random.Random(f"{self.options['seed']} {choice}").getrandbits(53)}
 
 
 def _include_usage(options: object) -> bool:
