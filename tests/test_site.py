@@ -20,7 +20,7 @@ def test_site_holds_the_page_and_no_native_code(tiny_artifact, tmp_path):
     assert {"index.html", "kilnlm.js"} <= {path.name for path in site.iterdir()}
     copy = Artifact.open(site / "models" / "my model #2")
     copy.verify()
-    assert copy.manifest["targets"] == ["webgpu", "wasm"]
+    assert copy.manifest["targets"] == ["wasm", "webgpu"]
     assert set(copy.manifest["files"]) == {
         name for name in Artifact.open(tiny_artifact).manifest["files"] if not name.startswith("cpu/")
     }

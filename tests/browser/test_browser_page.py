@@ -7,7 +7,7 @@ import re
 import pytest
 from chat_page import PHONE, ChatPage, assert_accessible, file_host, wait_until
 from playwright.sync_api import expect
-from runtime_page import MANIFEST, SHARD
+from runtime_page import MANIFEST, MODEL, SHARD
 from static_server import StaticServer
 
 from kilnlm.site import build_site
@@ -22,6 +22,7 @@ def chat(page, server):
     return ChatPage(page)
 
 
+@pytest.mark.thorough
 def test_a_model_is_chosen_downloaded_kept_and_removed(page, server, chat):
     server.stalled.add(SHARD)
     chat.visit(server.url).configure(max_tokens=8)
@@ -79,6 +80,7 @@ def test_one_visit_gives_threads_and_works_offline_until_the_site_changes(page, 
     expect(chat.button("Run")).to_be_enabled()
 
 
+@pytest.mark.thorough
 def test_a_full_context_drops_the_oldest_turns_and_says_so(page, server, chat):
     server.edit_json(MANIFEST, context_length=128)
     chat.visit(server.url).configure(max_tokens=4, temperature=0)
@@ -115,6 +117,7 @@ def test_the_service_worker_leaves_when_another_site_takes_the_address(page, ser
     assert not page.evaluate("crossOriginIsolated")
 
 
+@pytest.mark.thorough
 def test_weights_stay_on_a_host_that_redirects_and_the_policy_allows_no_other(browser, tiny_artifact, tmp_path):
     with (
         file_host(tiny_artifact.parent) as storage,
@@ -138,7 +141,11 @@ def test_weights_stay_on_a_host_that_redirects_and_the_policy_allows_no_other(br
 @pytest.mark.parametrize("device", ["wasm", pytest.param("webgpu", marks=pytest.mark.thorough)])
 def test_benchmark_times_every_kernel_and_offers_json(page, serve, tiny_site, device):
     page.set_viewport_size(PHONE)
-    page.goto(serve(tiny_site).url + "bench.html")
+    server = serve(tiny_site)
+    # Few tokens, for the software adapter's sake.
+    server.edit_json(MANIFEST, context_length=8)
+    server.edit_plan(MODEL, lambda plan: plan["state"].update(max_tokens=8), device)
+    page.goto(server.url + "bench.html")
     expect(page.get_by_role("button", name="Run")).to_be_enabled()
     page.get_by_label("Device").select_option(device)
     page.get_by_role("button", name="Run").click()

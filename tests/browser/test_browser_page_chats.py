@@ -112,6 +112,7 @@ def test_a_full_quota_is_reported_and_the_chat_is_saved_once_there_is_room(page,
     expect(chat.reload().answers).to_have_text(["Precious"])
 
 
+@pytest.mark.thorough
 def test_the_page_works_where_storage_and_service_workers_are_refused(page, server):
     page.add_init_script("""delete Navigator.prototype.serviceWorker;
       for (const area of ["localStorage", "sessionStorage"])
@@ -127,7 +128,7 @@ def test_the_page_works_where_storage_and_service_workers_are_refused(page, serv
     ("size", "scheme"),
     [
         (PHONE, "dark"),
-        (DESKTOP, "light"),
+        pytest.param(DESKTOP, "light", marks=pytest.mark.thorough),
         pytest.param(PHONE, "light", marks=pytest.mark.thorough),
         pytest.param(DESKTOP, "dark", marks=pytest.mark.thorough),
     ],
