@@ -121,11 +121,12 @@ class Generator:
     ) -> Reply:
         if settings.ignore_eos and shape.needs_grammar:
             raise KilnError("ignore_eos cannot be combined with a schema, because nothing may follow its JSON.")
+        named = self.tokenizer.special_ids(settings.stop)
         request = Request(
             prompt,
             settings.sampling,
             min(settings.max_tokens, self._context_length - len(prompt)),
-            [] if settings.ignore_eos else self._manifest["stop_token_ids"],
+            named if settings.ignore_eos else [*self._manifest["stop_token_ids"], *named],
             self._grammars.constraint(shape, form) if shape.needs_grammar else None,
         )
         # The model's own stop strings would cut JSON short that happens to hold one.

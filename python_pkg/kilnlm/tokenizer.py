@@ -47,6 +47,10 @@ class Tokenizer:
         """False for a special token, and for the spare ids with which models pad their vocabulary."""
         return token_id not in self._special_ids and self.name(token_id) != ""
 
+    def special_ids(self, names: Sequence[str]) -> list[int]:
+        """The special tokens among these. They give no text, so they can stop a reply only by their ids."""
+        return [self.added_ids[name] for name in names if self.added_ids.get(name) in self._special_ids]
+
     def is_fallback_byte(self, token_id: int) -> bool:
         return _BYTE_TOKEN.fullmatch(self.name(token_id)) is not None
 

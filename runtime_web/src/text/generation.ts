@@ -112,7 +112,7 @@ export class Generator {
       prompt,
       sampling: settings.sampling,
       maxTokens: Math.min(settings.max_tokens, context_length - prompt.length),
-      stopIds: settings.ignore_eos ? [] : stop_token_ids,
+      stopIds: [...(settings.ignore_eos ? [] : stop_token_ids), ...this.#tokenizer.specialIds(settings.stop)],
     };
     // The model's own stop strings would cut JSON short that happens to hold one.
     const stops = [...settings.stop, ...(structure.mayBeProse && !settings.ignore_eos ? stop_strings : [])];

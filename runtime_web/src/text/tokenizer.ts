@@ -56,6 +56,11 @@ export class Tokenizer {
     return !this.#specialIds.has(id) && this.name(id) !== "";
   }
 
+  /** The special tokens among these. They give no text, so they can stop a reply only by their ids. */
+  specialIds(names: string[]): number[] {
+    return [...this.#specialIds].filter((id) => names.includes(this.name(id)));
+  }
+
   isFallbackByte(id: number): boolean {
     return BYTE_TOKEN.test(this.name(id));
   }
