@@ -4,7 +4,7 @@ PYTHON ?= python3
 PORT ?= 8000
 RUN = PATH="$(CURDIR)/.venv/bin:$$PATH"
 
-.PHONY: demo test check web arm64 gpu-bundle gpu-check
+.PHONY: demo test check web arm64 bench gpu-bundle gpu-check
 .NOTPARALLEL:
 
 demo: web
@@ -23,6 +23,10 @@ check: .venv/test.installed node_modules/.package-lock.json
 # An arm64 Python for qemu-user, without which the tests skip that architecture. Needs Debian or Ubuntu.
 arm64: .venv/test.installed
 	$(RUN) python tests/kernels/arm64_python.py
+
+# kilnlm beside its peers. BENCH takes options, such as "--models 135M --rows decode", or "--help".
+bench: .venv/test.installed web
+	$(RUN) python benchmarks/peers $(BENCH)
 
 # A folder that needs neither TVM nor a network. GPU_PYTHON is the version on the machine that will run it.
 gpu-bundle: .venv/demo.installed

@@ -1,84 +1,64 @@
-"""Times prefill and decode, for a loaded model and for llama.cpp, in alternating rounds."""
+"""Times a loaded model through the Python API. Sampling and text are counted."""
 
-import json
-import statistics
-import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TypedDict
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kilnlm.errors import KilnError
+if TYPE_CHECKING:
+    from kilnlm.model import Model
 
 
 @dataclass(frozen=True)
-class Workload:
+class Work:
+    """Decoding `tokens` for each sequence, after a prompt. With none to decode, it is the prefill that is timed."""
+
     prompt_tokens: int
-    tokens: int
-    depth: int
-    """Tokens already in the cache when decoding starts."""
+    tokens: int = 0
+    sequences: int = 1
+
+    def __str__(self) -> str:
+        if not self.tokens:
+            return f"prefill {self.prompt_tokens:,}"
+        depth = f" at depth {self.prompt_tokens:,}" * (self.prompt_tokens > 1)
+        return f"decode {self.tokens:,}{depth}" + f", {self.sequences} sequences" * (self.sequences > 1)
+
+    def prompts(self, vocab_size: int) -> list[list[int]]:
+        rows = np.random.default_rng(0).integers(vocab_size, size=(self.sequences, self.prompt_tokens))
+        return [row.tolist() for row in rows]
 
 
-Round = dict[tuple[str, str], float]
-"""Tokens a second, by engine and by `prefill` or `decode`."""
+def greedy(tokens: int) -> dict[str, Any]:
+    return {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
 
 
-class Speed(TypedDict):
-    engine: str
-    work: str
-    median: float
-    lowest: float
-    highest: float
+def timer(model: "Model", work: Work) -> Callable[[], float]:
+    """Warms the model up, and returns the call that gives one round's tokens a second."""
+    prompts = work.prompts(model.engine.vocab_size)
+    if work.tokens:
+        return decode_timer(model, prompts, greedy(work.tokens))
+    # This pages the weights in, and lets a driver finish its compiling. Few tokens serve a CPU, whose rounds are long.
+    _prefill(model, prompts[0][: None if model.device.asynchronous else 32])
+    return partial(_prefill, model, prompts[0])
 
 
-def time_round(generate: Callable[[list[int], int], Iterator[object]], vocab_size: int, workload: Workload) -> Round:
-    """`generate(ids, count)` must start from an empty cache. Sampling and whatever it does with tokens are counted."""
-    ids = np.random.default_rng(0).integers(vocab_size, size=max(workload.prompt_tokens, workload.depth + 1)).tolist()
+def decode_timer(model: "Model", prompts: Sequence[list[int]], options: dict[str, Any]) -> Callable[[], float]:
+    def tokens_per_second() -> float:
+        # Untimed, and one step where the prompts are still in the cache.
+        model.batch(model.generate(prompt, **greedy(1)) for prompt in prompts)
+        start = time.perf_counter()
+        replies = model.batch(model.generate(prompt, **options) for prompt in prompts)
+        return sum(len(reply.token_ids) for reply in replies) / (time.perf_counter() - start)
+
+    model.batch(model.generate(prompt, **greedy(min(options["max_tokens"], 2))) for prompt in prompts)
+    return tokens_per_second
+
+
+def _prefill(model: "Model", prompt: list[int]) -> float:
+    model.reset()
     start = time.perf_counter()
-    list(generate(ids[: workload.prompt_tokens], 1))
-    prefill = time.perf_counter() - start
-    arrivals = [time.perf_counter() for _ in generate(ids[: workload.depth + 1], workload.tokens + 1)]
-    return {
-        ("kilnlm", "prefill"): workload.prompt_tokens / prefill,
-        ("kilnlm", "decode"): workload.tokens / (arrivals[-1] - arrivals[0]),
-    }
-
-
-def llama_cpp_round(program: str, gguf: Path, threads: int, workload: Workload) -> Round:
-    """Through `llama-bench`, with flash attention off and on. It neither samples nor makes text."""
-    common = [program, "-m", str(gguf), "-t", str(threads), "-ngl", "0", "-fa", "0,1", "-r", "1", "-o", "json"]
-    tests = {
-        "prefill": ["-p", str(workload.prompt_tokens), "-n", "0"],
-        "decode": ["-p", "0", "-n", str(workload.tokens), "-d", str(workload.depth)],
-    }
-    result: Round = {}
-    for work, options in tests.items():
-        done = subprocess.run([*common, *options], capture_output=True, text=True, errors="replace", check=False)
-        try:
-            for test in json.loads(done.stdout):
-                result[f"llama.cpp, flash attention {'on' if test['flash_attn'] else 'off'}", work] = test["avg_ts"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise KilnError(f"{program} gave no results for {gguf}: {done.stderr.strip()[-500:]}") from error
-    return result
-
-
-def compare(rounds: Sequence[Callable[[], Round]], repeats: int) -> list[Speed]:
-    """Engines take turns, so that a noisy minute falls on all of them."""
-    samples: dict[tuple[str, str], list[float]] = {}
-    for _ in range(repeats):
-        for run in rounds:
-            for key, speed in run().items():
-                samples.setdefault(key, []).append(speed)
-    return [
-        {"engine": engine, "work": work, "median": statistics.median(s), "lowest": min(s), "highest": max(s)}
-        for (engine, work), s in samples.items()
-    ]
-
-
-def lead(speeds: Sequence[Speed], work: str) -> float:
-    """Our median over the best of the others'."""
-    medians = {speed["engine"]: speed["median"] for speed in speeds if speed["work"] == work}
-    return medians.pop("kilnlm") / max(medians.values())
+    list(model.generate(prompt, **greedy(1)))
+    return len(prompt) / (time.perf_counter() - start)

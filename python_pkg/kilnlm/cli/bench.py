@@ -1,10 +1,10 @@
-"""`kilnlm bench`: measures a model's speed, alone or beside its peers."""
+"""`kilnlm bench`: measures a model's speed: alone, beside a peer, or kernel by kernel."""
 
 import argparse
 import json
 import shutil
 from collections.abc import Iterator
-from functools import partial
+from contextlib import closing
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,80 +15,124 @@ from kilnlm.cli.terminal import show
 from kilnlm.errors import KilnError
 
 if TYPE_CHECKING:
+    from kilnlm.artifact import Manifest
     from kilnlm.bench.kernels import Timing
+    from kilnlm.bench.speed import Work
 
-WORKS = ("prefill", "decode")
+COUNTS = {
+    "prompt_tokens": (512, 1, "tokens to prefill"),
+    "tokens": (128, 1, "tokens to decode"),
+    "depth": (0, 0, "tokens cached before decoding"),
+    "sequences": (1, 1, "sequences to decode together"),
+    "repeats": (5, 1, "rounds to take medians of"),
+}
 
 
 def add_parser(subparsers: shared.Subparsers) -> None:
     parser = subparsers.add_parser("bench", help="measure prefill and decode speed")
     shared.add_model_arguments(parser)
-    parser.add_argument("--prompt-tokens", type=int, default=512, metavar="N", help="tokens to prefill (default: 512)")
-    parser.add_argument("--tokens", type=int, default=128, metavar="N", help="tokens to decode (default: 128)")
-    parser.add_argument("--depth", type=int, default=0, metavar="N", help="tokens cached before decoding (default: 0)")
-    parser.add_argument("--repeats", type=int, default=5, metavar="N", help="rounds to take medians of (default: 5)")
-    peers = parser.add_mutually_exclusive_group()
-    peers.add_argument("--gguf", type=Path, metavar="FILE", help="also time llama.cpp on this file, on the CPU")
-    peers.add_argument("--dlight", action="store_true", help="time the WebGPU products beside TVM's stock schedules")
-    parser.add_argument("--llama-bench", default="llama-bench", metavar="PROGRAM", help="where llama.cpp's timer is")
+    for name, (default, _, meaning) in COUNTS.items():
+        parser.add_argument(_flag(name), type=int, default=default, metavar="N", help=f"{meaning} (default: {default})")
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument("--profile", action="store_true", help="give the time and GB/s of each kernel")
+    modes.add_argument("--gguf", type=Path, metavar="FILE", help="also time llama.cpp on this file, on the CPU")
+    modes.add_argument("--dlight", action="store_true", help="time the WebGPU products beside TVM's stock schedules")
+    parser.add_argument(
+        "--llama-batched-bench", default="llama-batched-bench", metavar="PROGRAM", help="where llama.cpp's timer is"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.set_defaults(handler=execute)
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    for name, lowest in {"prompt_tokens": 1, "tokens": 1, "depth": 0, "repeats": 1}.items():
+    from kilnlm.plan import MAX_OUTPUTS
+
+    for name, (_, lowest, _) in COUNTS.items():
         if getattr(arguments, name) < lowest:
-            raise KilnError(f"--{name.replace('_', '-')} must be at least {lowest}.")
+            raise KilnError(f"{_flag(name)} must be at least {lowest}.")
+    if arguments.sequences > MAX_OUTPUTS:
+        raise KilnError(f"--sequences must be at most {MAX_OUTPUTS}.")
+    # Greedy text after random tokens repeats itself, which would make every guess right.
+    arguments.speculate = bool(arguments.draft) if arguments.speculate is None else arguments.speculate
+    if arguments.speculate and (arguments.profile or arguments.dlight):
+        raise KilnError("--speculate and --draft do not go with the timing of single kernels.")
     if arguments.gguf or arguments.dlight:
         flag, device = ("--gguf", "cpu") if arguments.gguf else ("--dlight", "webgpu")
         if arguments.device not in ("auto", device):
             raise KilnError(f"{flag} compares on the {device} device, not on {arguments.device}.")
         arguments.device = device
-    if arguments.gguf and not shutil.which(arguments.llama_bench):
-        raise KilnError(f"There is no program {arguments.llama_bench}. Give llama-bench's path with --llama-bench.")
-    report = _kernels(arguments) if arguments.dlight else _model(arguments)
-    lines = kernel_lines(report["kernels"]) if arguments.dlight else _speed_lines(report)
-    title = f"{report['model']}, {report['quant']}, on {arguments.device} ({report['hardware']})"
+    if arguments.gguf and not shutil.which(program := arguments.llama_batched_bench):
+        raise KilnError(f"There is no program {program}. Give its path with --llama-batched-bench.")
+    report, lines = (_stock if arguments.dlight else _profile if arguments.profile else _speeds)(arguments)
+    title = f"{report['model']}, {report['quant']}, on {report['device']} ({report['hardware']})"
     show(json.dumps(report, indent=2) if arguments.json else "\n".join([title, *lines]))
 
 
-def _model(arguments: argparse.Namespace) -> dict[str, Any]:
-    from dataclasses import asdict
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
-    from kilnlm.bench import speed
+
+def _heading(manifest: "Manifest", device: str, hardware: str) -> dict[str, Any]:
+    return {"model": manifest["name"], "quant": manifest["quant"], "device": device, "hardware": hardware}
+
+
+def _works(arguments: argparse.Namespace, manifest: "Manifest", tokens: int) -> list["Work"]:
+    from kilnlm.bench.speed import Work
+
+    works = [Work(arguments.prompt_tokens), Work(max(arguments.depth, 1), tokens, arguments.sequences)]
+    needed, context = max(work.prompt_tokens + work.tokens + 1 for work in works), manifest["context_length"]
+    if needed > context:
+        raise KilnError(f"This benchmark needs a context of {needed}, and the model has {context}.")
+    return works
+
+
+def _cache_mb(arguments: argparse.Namespace) -> int:
+    """Room for every sequence and two more pages of each, or some would wait or be prefilled again."""
+    from kilnlm.artifact import Artifact
+
+    spec = Artifact.open(arguments.model).manifest["spec"]
+    tokens = arguments.sequences * (arguments.depth + arguments.tokens + 64)
+    return int(4 * tokens * spec["layers"] * spec["kv_heads"] * spec["head_dim"] // 10**6 + 1)
+
+
+def _speeds(arguments: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
+    from kilnlm.bench.llama_cpp import LlamaCpp
+    from kilnlm.bench.speed import timer
+    from kilnlm.bench.turns import describe, spread, take_turns
     from kilnlm.devices.cpu import default_threads
 
-    workload = speed.Workload(arguments.prompt_tokens, arguments.tokens, arguments.depth)
-    with shared.load_model(arguments) as model:
-        manifest, arguments.device = model.artifact.manifest, model.device.name
-        needed = max(workload.prompt_tokens + 1, workload.depth + workload.tokens + 2)
-        if needed > model.context_length:
-            raise KilnError(f"This benchmark needs a context of {needed}, and the model has {model.context_length}.")
-
-        def generate(ids: list[int], count: int) -> Iterator[object]:
-            model.reset()
-            return model.generate(ids, max_tokens=count, temperature=0, ignore_eos=True)
-
-        ours = partial(speed.time_round, generate, manifest["spec"]["vocab_size"])
-        # The first steps page the weights in, and let a driver finish its compiling.
-        ours(speed.Workload(workload.prompt_tokens, 1, 0))
-        rounds = [partial(ours, workload)]
-        if arguments.gguf:
-            threads = arguments.threads or default_threads()
-            rounds.append(partial(speed.llama_cpp_round, arguments.llama_bench, arguments.gguf, threads, workload))
-        speeds = speed.compare(rounds, arguments.repeats)
-    return {
-        "model": manifest["name"],
-        "quant": manifest["quant"],
-        "device": model.device.name,
-        "hardware": model.device.description,
-        **asdict(workload),
-        "tokens_per_second": speeds,
-        "lead": {work: speed.lead(speeds, work) for work in WORKS if arguments.gguf},
-    }
+    arguments.model = str(artifact_for(arguments.model, device=arguments.device))
+    peer = LlamaCpp(arguments.llama_batched_bench, arguments.gguf, arguments.threads or default_threads())
+    speeds, leads, lines = {}, {}, []
+    with shared.load_model(arguments, _cache_mb(arguments)) as model:
+        for work in _works(arguments, model.artifact.manifest, arguments.tokens):
+            rivals = {"kilnlm": timer(model, work), **(peer.timers(work) if arguments.gguf else {})}
+            found = speeds[str(work)] = {k: spread(v) for k, v in take_turns(rivals, arguments.repeats).items()}
+            lines += str(work), *(f"  {name:32}{describe(each, 'tok/s')}" for name, each in found.items())
+            ours, *theirs = (each["median"] for each in found.values())
+            if theirs:
+                leads[str(work)] = ours / max(theirs)
+                lines.append(f"  {ours / max(theirs):.2f}x the best of llama.cpp")
+    heading = _heading(model.artifact.manifest, model.device.name, model.device.description)
+    return heading | {"tokens_per_second": speeds, "lead": leads}, lines
 
 
-def _kernels(arguments: argparse.Namespace) -> dict[str, Any]:
+def _profile(arguments: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
+    from kilnlm.artifact import Artifact
+    from kilnlm.bench.profile import profile, profile_lines
+    from kilnlm.devices import open_device
+
+    arguments.model = str(artifact_for(arguments.model, device=arguments.device))
+    manifest = (artifact := Artifact.open(arguments.model)).manifest
+    works, vocab_size = _works(arguments, manifest, 1), manifest["spec"]["vocab_size"]
+    device, plan = open_device(artifact, arguments.device, arguments.threads, arguments.portable, _cache_mb(arguments))
+    with closing(device):
+        kernels = {str(work): profile(device, plan, vocab_size, work, arguments.repeats) for work in works}
+    lines = [line for work, times in kernels.items() for line in profile_lines(work, times)]
+    return _heading(manifest, device.name, device.description) | {"kernels": kernels}, lines
+
+
+def _stock(arguments: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     require_compiler("The stock schedules are built on the spot. ")
     from kilnlm.artifact import Artifact
     from kilnlm.bench.kernels import time_suite
@@ -99,17 +143,7 @@ def _kernels(arguments: argparse.Namespace) -> dict[str, Any]:
     manifest = Artifact.open(artifact_for(arguments.model)).manifest
     suite = stock_comparison(Spec(**manifest["spec"]), FORMATS[manifest["quant"]], arguments.prompt_tokens)
     hardware, timings = time_suite(suite, arguments.repeats)
-    return {"model": manifest["name"], "quant": manifest["quant"], "hardware": hardware, "kernels": timings}
-
-
-def _speed_lines(report: dict[str, Any]) -> Iterator[str]:
-    sizes = {"prefill": f"{report['prompt_tokens']} tokens", "decode": f"{report['tokens']} at depth {report['depth']}"}
-    for work in WORKS:
-        yield f"{work}, {sizes[work]}"
-        for row in (row for row in report["tokens_per_second"] if row["work"] == work):
-            yield f"  {row['engine']:32}{row['median']:10.1f} tok/s  ({row['lowest']:.1f} to {row['highest']:.1f})"
-        if report["lead"]:
-            yield f"  {report['lead'][work]:.2f}x the best of llama.cpp"
+    return _heading(manifest, "webgpu", hardware) | {"kernels": timings}, list(kernel_lines(timings))
 
 
 def kernel_lines(timings: list["Timing"]) -> Iterator[str]:

@@ -1,0 +1,156 @@
+"""The comparisons. Each takes a `Bench`, and yields rows of the table."""
+
+import sys
+from contextlib import closing
+from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
+from functools import partial
+from pathlib import Path
+
+import models
+from llama_build import program
+from processes import first_token, http_speed, kilnlm_command, server
+
+import kilnlm
+from browser import browser_timers
+from kilnlm.bench.llama_cpp import FLASH_ATTENTION, LlamaCpp
+from kilnlm.bench.speed import Work, decode_timer, greedy, timer
+from kilnlm.bench.traffic import bytes_per_token
+from kilnlm.bench.turns import spread, take_turns
+
+PASSAGE = (Path(__file__).parents[1] / "texts" / "passage.txt").read_text().strip()
+STORY = "Write a long story about a lighthouse keeper who finds a letter."
+SPEED = "tok/s"
+# llama.cpp rearranges Q4_0 weights as it loads them. Without that it is slower, but may start sooner or take less room.
+LOADING = {"llama.cpp": [], "llama.cpp, no repacking": ["--no-repack"]}
+
+
+@dataclass
+class Bench:
+    name: str
+    threads: int
+    rounds: int
+    seconds: float
+    shrink: int
+    """What every length is divided by."""
+    bandwidth: float
+    flash_attention: dict[str, str]
+    """llama.cpp's better setting for each kind of work, as far as it is known."""
+
+    def load(self, speculate=False):
+        return kilnlm.load(models.artifact(self.name), "cpu", self.threads, speculate=speculate)
+
+    def turns(self, rivals):
+        return take_turns(rivals, self.rounds, self.seconds)
+
+    def llama(self, name="llama-batched-bench"):
+        return LlamaCpp(program(name), models.gguf(self.name, "q4_0"), self.threads)
+
+    def sized(self, work):
+        return Work(-(-work.prompt_tokens // self.shrink), -(-work.tokens // self.shrink), work.sequences)
+
+    def llama_timer(self, work):
+        if (kind := str(work)) not in self.flash_attention:
+            trial = replace(work, prompt_tokens=min(work.prompt_tokens, 1024), tokens=min(work.tokens, 32))
+            self.flash_attention[kind] = max(FLASH_ATTENTION, key=partial(self.llama().speed, trial))
+        return self.llama().timers(work, [self.flash_attention[kind]])
+
+    def share(self, model, work):
+        """Of the memory's bandwidth, for each token a second."""
+        lengths = [work.prompt_tokens + work.tokens // 2] * work.sequences
+        return bytes_per_token(model.artifact.plan("cpu"), lengths) / self.bandwidth if work.tokens else None
+
+
+def row(work, samples, unit=SPEED, share=None):
+    """The first of the samples are ours, and the best of the rest are the peer's."""
+    (_, ours), *peers = ((name, spread(values)) for name, values in samples.items())
+    peer, theirs = (max if unit == SPEED else min)(peers, key=lambda each: each[1]["median"])
+    ratio = (ours["median"] / theirs["median"]) ** (1 if unit == SPEED else -1)
+    found = {"work": work, "unit": unit, "ours": ours, "peer": peer, "theirs": theirs, "ratio": ratio}
+    return found | {"share": share and share * ours["median"], "samples": samples}
+
+
+def part(samples, key):
+    return {name: [each[key] for each in rounds] for name, rounds in samples.items()}
+
+
+def api(work, bench):
+    work = bench.sized(work)
+    with bench.load() as model:
+        samples = bench.turns({"kilnlm": timer(model, work), **bench.llama_timer(work)})
+        yield row(str(work), samples, share=bench.share(model, work))
+
+
+def batch(bench):
+    work = bench.sized(Work(16, 128, 8))
+    with bench.load() as model, server(model.artifact.folder, bench.threads) as port:
+        request = partial(http_speed, port, work.prompts(model.engine.vocab_size))
+        request(2)
+        ours = {"kilnlm": timer(model, work), "HTTP": partial(request, work.tokens)}
+        samples, share = bench.turns(ours | bench.llama_timer(work)), bench.share(model, work)
+    for name, suffix in ("kilnlm", ""), ("HTTP", ", over HTTP"):
+        pair = {key: values for key, values in samples.items() if key == name or key not in ours}
+        yield row(f"decode {work.tokens}, {work.sequences} sequences{suffix}", pair, share=share)
+
+
+def speculation(bench):
+    """Against our own plain decoding, which writes the same text."""
+    tokens = 128 // bench.shrink
+    with closing(bench.load(speculate=True)) as guessing, closing(bench.load()) as plain:
+        ask = [{"role": "user", "content": f"Copy this text word for word.\n\n{PASSAGE}"}]
+        # A small model needs its reply started for it.
+        passage = plain.tokenizer.encode(PASSAGE)
+        quote = plain.template.encode(ask) + passage[:8]
+        story = plain.template.encode([{"role": "user", "content": STORY}])
+        # Greedy text soon repeats itself, which is no test of missed guesses.
+        cases = {"other text": (story, greedy(tokens) | {"temperature": 0.8, "seed": 0})}
+        [reply] = plain.batch([plain.generate(quote, **greedy(tokens))])
+        if SequenceMatcher(None, list(reply.token_ids), passage[8:][:tokens], autojunk=False).ratio() >= 0.9:
+            cases = {"a quotation": (quote, greedy(tokens))} | cases
+        else:
+            print(f"{bench.name} did not quote the passage, so that row is left out: {reply.text!r}", file=sys.stderr)
+        for title, (prompt, options) in cases.items():
+            rivals = {"kilnlm": guessing, "kilnlm, no speculation": plain}
+            samples = bench.turns({name: decode_timer(model, [prompt], options) for name, model in rivals.items()})
+            yield row(f"speculate {tokens} of {title}", samples)
+
+
+def start(bench):
+    """Both commands continue a short prompt, from files that are in the page cache."""
+    prompt = ["-p", "The capital of France is", "--ignore-eos"]
+    ours = kilnlm_command("run", models.artifact(bench.name), bench.threads)
+    commands = {"kilnlm": [*ours, *prompt, "--raw", "--temperature", "0", "--max-tokens", "8"]}
+    # It would clear a whole context's cache, and decode once to warm up. It is spared both.
+    theirs = [*bench.llama("llama-completion").command(256), *prompt, "--temp", "0", "-n", "8", "--no-warmup"]
+    commands |= {name: [*theirs, "-no-cnv", "--no-display-prompt", *flags] for name, flags in LOADING.items()}
+    rivals = {name: partial(first_token, command) for name, command in commands.items()}
+    take_turns(rivals, 1)
+    samples = bench.turns(rivals)
+    yield row("command's start to first token", part(samples, 0), "s")
+    yield row("command's peak memory", part(samples, 1), "MB")
+
+
+def browser(bench):
+    work, ggufs = bench.sized(Work(128, 64)), browser_ggufs(bench.name)
+    with browser_timers(models.artifact(bench.name), ggufs, bench.threads, work.prompt_tokens, work.tokens) as timers:
+        samples = bench.turns(timers)
+    yield row(f"in Chromium, prefill {work.prompt_tokens}", part(samples, "prefill"))
+    yield row(f"in Chromium, decode {work.tokens}", part(samples, "decode"))
+
+
+def browser_ggufs(name):
+    return {kind.upper(): models.gguf(name, kind) for kind in ("q4_0", "q8_0")}
+
+
+ROWS = {
+    "prefill": partial(api, Work(512)),
+    "long": partial(api, Work(4096)),
+    "decode": partial(api, Work(1, 128)),
+    "deep": partial(api, Work(2048, 64)),
+    "batch": batch,
+    "speculation": speculation,
+    "start": start,
+    "browser": browser,
+}
+# Random weights cannot quote, and a page would take too long over their sizes.
+REAL_MODELS_ONLY = "speculation", "browser"

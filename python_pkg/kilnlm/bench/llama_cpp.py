@@ -1,0 +1,40 @@
+"""Times llama.cpp on the CPU through its `llama-batched-bench`, which neither samples nor makes text."""
+
+import re
+import subprocess
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from kilnlm.bench.speed import Work
+from kilnlm.errors import KilnError
+
+FLASH_ATTENTION = ("off", "on")
+
+
+@dataclass(frozen=True)
+class LlamaCpp:
+    program: Path
+    gguf: Path
+    threads: int
+
+    def command(self, context: int) -> list[str]:
+        """The start of a command line, for any of its programs."""
+        settings = {"-m": self.gguf, "-t": self.threads, "-c": context, "-ngl": 0, "--fit": "off"}
+        return [str(self.program), *(str(word) for pair in settings.items() for word in pair)]
+
+    def timers(self, work: Work, settings: Iterable[str] = FLASH_ATTENTION) -> dict[str, Callable[[], float]]:
+        return {f"llama.cpp, flash attention {each}": partial(self.speed, work, each) for each in settings}
+
+    def speed(self, work: Work, flash_attention: str) -> float:
+        """Tokens a second. The program warms up by itself."""
+        # It warms up on 16 tokens, and prints `nan` where it decodes none.
+        tokens = max(work.tokens, 1)
+        line = self.command(work.sequences * max(work.prompt_tokens + tokens, 32))
+        line += ["-npp", str(work.prompt_tokens), "-ntg", str(tokens), "-npl", str(work.sequences)]
+        line += ["-fa", flash_attention, "--output-format", "jsonl"]
+        done = subprocess.run(line, capture_output=True, text=True, errors="replace", check=False)
+        if match := re.search(rf'"speed_{"tg" if work.tokens else "pp"}": ([\d.]+)', done.stdout):
+            return float(match[1])
+        raise KilnError(f"{self.program} gave no results for {self.gguf}: {done.stderr.strip()[-500:]}")
