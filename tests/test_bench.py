@@ -62,7 +62,7 @@ def test_it_speculates_only_when_asked(tiny_artifact, capsys, monkeypatch, optio
     assert bool(asked) == guesses
 
 
-@pytest.mark.parametrize("device", ["cpu", "webgpu"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("webgpu", marks=pytest.mark.thorough)])
 def test_a_profile_accounts_for_every_launch_and_byte(tiny_artifact, capsys, device):
     options = ["--profile", "--device", device, "--portable", "--depth", "40", "--sequences", "3"]
     kernels = report(capsys, tiny_artifact, *options)["kernels"]

@@ -36,6 +36,9 @@ class Device(Protocol):
     def submit(self, state: NDArray[np.int32], calls: Sequence[Call]) -> None:
         """Write the state buffer, then run the programs in order."""
 
+    def run(self, state: NDArray[np.int32], launches: Sequence[Launch], rows: int) -> float:
+        """Write the state buffer, run the launches and wait. Returns their seconds, without the host's preparation."""
+
     def read(self, buffer: str, size: int) -> Callable[[], bytes]:
         """Queue a copy of a buffer's first bytes, and return the call that waits for it.
 
@@ -63,9 +66,6 @@ class Gpu(Device, Protocol):
     def write(self, buffer: str, offset: int, data: NDArray[np.uint8]) -> None: ...
 
     def clear(self, buffer: str) -> None: ...
-
-    def run(self, state: NDArray[np.int32], launches: Sequence[Launch], rows: int) -> float:
-        """Write the state buffer, run the launches and wait. Returns their seconds, without the host's preparation."""
 
     def bind(self, stages: Mapping[Stage, Sequence[Program]]) -> None:
         """Make these the programs that `submit` runs. Kernels that they do not launch may be dropped."""

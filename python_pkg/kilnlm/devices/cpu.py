@@ -5,6 +5,7 @@ import mmap
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from kilnlm.devices import native
 from kilnlm.devices.base import Call, Tensors
 from kilnlm.errors import KilnError
-from kilnlm.plan import STATE, Library, Plan, Program
+from kilnlm.plan import STATE, Launch, Library, Plan
 
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
@@ -58,9 +59,9 @@ class CpuDevice:
         self.threads = threads or default_threads()
         self.description = f"{library.name.split('-')[2]}, {self.threads} thread{'s' * (self.threads > 1)}"
         self._state = self._buffers[STATE].view(np.int32)
-        addresses = {name: buffer.ctypes.data for name, buffer in self._buffers.items()}
+        self._addresses = {name: buffer.ctypes.data for name, buffer in self._buffers.items()}
         self._tables = {
-            stage: [self._table(program, addresses) for program in programs]
+            stage: [self._table(program["launches"]) for program in programs]
             for stage, programs in plan["stages"].items()
         }
         self._pool = _Pool(self._library, self.threads)
@@ -71,6 +72,13 @@ class CpuDevice:
         for stage, program, rows in calls:
             self._pool.run(self._tables[stage][program], rows)
 
+    def run(self, state: NDArray[np.int32], launches: Sequence[Launch], rows: int) -> float:
+        table = self._table(launches)
+        self._state[: len(state)] = state
+        started = time.perf_counter()
+        self._pool.run(table, rows)
+        return time.perf_counter() - started
+
     def read(self, buffer: str, size: int) -> Callable[[], bytes]:
         data = self._buffers[buffer][:size].tobytes()
         return lambda: data
@@ -78,19 +86,20 @@ class CpuDevice:
     def close(self) -> None:
         self._stop()
         self._tables.clear()
+        self._addresses.clear()
         self._buffers.clear()
 
-    def _table(self, program: Program, addresses: dict[str, int]) -> NDArray[np.uint64]:
+    def _table(self, launches: Sequence[Launch]) -> NDArray[np.uint64]:
         rows = [
             [
                 _address(self._library[launch["kernel"]]),
                 launch["groups"],
                 launch["rows_per_group"],
                 launch.get("first_row", 0),
-                *(addresses[name] for name in launch["buffers"]),
+                *(self._addresses[name] for name in launch["buffers"]),
                 *[0] * (native.MAX_BINDINGS - len(launch["buffers"])),
             ]
-            for launch in program["launches"]
+            for launch in launches
         ]
         return np.array(rows, np.uint64)
 
