@@ -30,7 +30,6 @@ def machine(artifact, threads):
 
 def prepare(name, comparison):
     """So that nothing is built between two timings."""
-    models.artifact(name)
     if comparison == "browser":
         rows.browser_ggufs(name), wllama()
     elif comparison != "speculation":
@@ -45,6 +44,7 @@ def parse():
     parser.add_argument("--seconds", type=float, default=120, help="fewer rounds past this time a row (default: 120)")
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--prepare", action="store_true", help="fetch, build and compile, and time nothing")
+    parser.add_argument("--keep", action="store_true", help="keep artifacts that an earlier compiler made")
     parser.add_argument("--trial", action="store_true", help="a sixteenth of each length, written to build/bench/trial")
     options = parser.parse_args()
     if min(options.rounds, options.threads) < 1:
@@ -59,8 +59,9 @@ def parse():
 def main():
     options, page = parse(), models.ROOT / "docs" / "performance.md"
     (folder := BUILD / "trial" if options.trial else BUILD).mkdir(parents=True, exist_ok=True)
-    for job in options.jobs:
-        prepare(*job)
+    for name, comparison in options.jobs:
+        models.compile_artifact(name, options.keep)
+        prepare(name, comparison)
     if options.prepare:
         return
     page = Path(shutil.copy(page, folder)) if options.trial else page

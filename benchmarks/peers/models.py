@@ -48,12 +48,15 @@ def gguf(name, kind):
 
 
 def artifact(name):
-    """Compiled again whenever the compiler has changed. Calibration would change no speed."""
-    folder, stamp = BUILD / name, BUILD / f"{name}.compiler"
+    return BUILD / name
+
+
+def compile_artifact(name, keep):
+    """Again whenever the compiler has changed, unless told to `keep` it. Calibration would change no speed."""
+    folder, stamp = artifact(name), BUILD / f"{name}.compiler"
     state = digest([path.read_bytes() for path in sorted(ROOT.glob("compile/**/*.py"))])
-    if not (folder.exists() and stamp.exists() and stamp.read_text() == state):
+    if not (folder.exists() and stamp.exists() and (keep or stamp.read_text() == state)):
         checkpoint, targets = (HUB_IDS[name], "cpu,wasm") if name in HUB_IDS else (gguf(name, "f16"), "cpu")
         options = "--quant", "q4", "--no-calibrate", "--context", CONTEXT, "--target", targets
         run(sys.executable, "-m", "kilnlm", "compile", checkpoint, "-o", folder, *options)
         stamp.write_text(state)
-    return folder

@@ -11,6 +11,8 @@ from kilnlm.bench.speed import Work
 from kilnlm.errors import KilnError
 
 FLASH_ATTENTION = ("off", "on")
+# The program prints from a thread that it does not wait for, so on a busy machine its result may be lost.
+ATTEMPTS = 5
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,15 @@ class LlamaCpp:
 
     def speed(self, work: Work, flash_attention: str) -> float:
         """Tokens a second. The program warms up by itself."""
-        # It warms up on 16 tokens, and prints `nan` where it decodes none.
+        # It prints `nan` where it decodes nothing, and needs room for a warm-up of 16 tokens.
         tokens = max(work.tokens, 1)
         line = self.command(work.sequences * max(work.prompt_tokens + tokens, 32))
         line += ["-npp", str(work.prompt_tokens), "-ntg", str(tokens), "-npl", str(work.sequences)]
         line += ["-fa", flash_attention, "--output-format", "jsonl"]
-        done = subprocess.run(line, capture_output=True, text=True, errors="replace", check=False)
-        if match := re.search(rf'"speed_{"tg" if work.tokens else "pp"}": ([\d.]+)', done.stdout):
-            return float(match[1])
+        for _ in range(ATTEMPTS):
+            done = subprocess.run(line, capture_output=True, text=True, errors="replace", check=False)
+            if match := re.search(rf'"speed_{"tg" if work.tokens else "pp"}": ([\d.]+)', done.stdout):
+                return float(match[1])
+            if done.returncode:
+                break
         raise KilnError(f"{self.program} gave no results for {self.gguf}: {done.stderr.strip()[-500:]}")
