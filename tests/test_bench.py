@@ -1,7 +1,10 @@
 """`kilnlm bench` reports what it measured. No test here depends on a speed."""
 
 import json
+import subprocess
 import sys
+from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -94,6 +97,28 @@ def test_sequences_share_the_weights_but_not_the_cache(tiny_artifact):
     )
 
 
+def test_the_page_shows_what_was_measured_and_keeps_its_prose(tmp_path):
+    root, page = Path(__file__).parents[1], tmp_path / "performance.md"
+    page.write_text(original := (root / "docs" / page.name).read_text())
+    script = """if True:
+        import pathlib, sys, page, rows
+        speed = rows.row("decode 8", {"kilnlm": [5, 6, 9], "slow": [1, 1, 1], "fast": [2, 2, 4]}, share=0.1)
+        start = rows.row("start", {"kilnlm": [2], "slow": [3], "fast": [1]}, "s")
+        runs = {name: {"bandwidth": 2e10, "rows": [row]} for name, row in [("start", start), ("decode", speed)]}
+        for _ in range(2):
+            page.write_page(pathlib.Path(sys.argv[1]), {"machine": "a toaster", "models": {"1B": runs}}, rows.ROWS)
+    """
+    subprocess.run([sys.executable, "-c", script, page], cwd=root / "benchmarks" / "peers", check=True)
+    before, table, after = page.read_text().split("<!-- make bench")
+    assert original.startswith(before) and original.endswith(after)
+    assert "On a toaster, which read memory at 20 GB/s." in table
+    assert [line.split(" | ")[1:] for line in table.splitlines() if line.startswith("| Llama")] == [
+        ["decode 8", "6.00 tok/s (5.00 to 9.00)", "fast", "2.00 tok/s (2.00 to 4.00)", "**3.00**", "60%", "3 |"],
+        ["start", "2.00 s", "fast", "1.00 s", "**0.50**", "", "1 |"],
+    ]
+    assert len(ElementTree.parse(page.with_suffix(".svg")).findall("{*}circle")) == 3
+
+
 def test_each_product_is_timed_beside_the_stock_schedule(tiny_artifact, capsys):
     assert main(["bench", str(tiny_artifact), *SMALL, "--dlight"]) == 0
     _, *rows = capsys.readouterr().out.splitlines()
@@ -107,7 +132,7 @@ def test_each_product_is_timed_beside_the_stock_schedule(tiny_artifact, capsys):
         (["--tokens", "0"], "--tokens must be at least 1"),
         (["--depth", "600"], "needs a context of 605"),
         (["--sequences", "33"], "--sequences must be at most 32"),
-        (["--profile", "--speculate"], "do not go with"),
+        (["--profile", "--speculate"], "does not go with"),
         (["--gguf", "m.gguf", "--device", "webgpu"], "compares on the cpu device"),
         (["--gguf", "m.gguf", "--llama-batched-bench", "false"], "gave no results for m.gguf"),
         (["--gguf", "m.gguf", "--llama-batched-bench", "no-such-program"], "no-such-program"),

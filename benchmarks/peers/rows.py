@@ -20,6 +20,8 @@ from kilnlm.bench.turns import spread, take_turns
 
 PASSAGE = (Path(__file__).parents[1] / "texts" / "passage.txt").read_text().strip()
 STORY = "Write a long story about a lighthouse keeper who finds a letter."
+# The share of a reply that must match the passage. Small models add a comma here and there.
+FAITHFUL = 0.8
 SPEED = "tok/s"
 # llama.cpp rearranges Q4_0 weights as it loads them. Without that it is slower, but may start sooner or take less room.
 LOADING = {"llama.cpp": [], "llama.cpp, no repacking": ["--no-repack"]}
@@ -105,7 +107,7 @@ def speculation(bench):
         # Greedy text soon repeats itself, which is no test of missed guesses.
         cases = {"other text": (story, greedy(tokens) | {"temperature": 0.8, "seed": 0})}
         [reply] = plain.batch([plain.generate(quote, **greedy(tokens))])
-        if SequenceMatcher(None, list(reply.token_ids), passage[8:][:tokens], autojunk=False).ratio() >= 0.9:
+        if SequenceMatcher(None, list(reply.token_ids), passage[8:][:tokens], autojunk=False).ratio() >= FAITHFUL:
             cases = {"a quotation": (quote, greedy(tokens))} | cases
         else:
             print(f"{bench.name} did not quote the passage, so that row is left out: {reply.text!r}", file=sys.stderr)

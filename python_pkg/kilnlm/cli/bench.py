@@ -30,9 +30,11 @@ COUNTS = {
 
 def add_parser(subparsers: shared.Subparsers) -> None:
     parser = subparsers.add_parser("bench", help="measure prefill and decode speed")
-    shared.add_model_arguments(parser)
+    shared.add_model_arguments(parser, chats=False, generates=False)
     for name, (default, _, meaning) in COUNTS.items():
         parser.add_argument(_flag(name), type=int, default=default, metavar="N", help=f"{meaning} (default: {default})")
+    # Off by default: greedy text after random tokens repeats itself, which makes every guess right.
+    parser.add_argument("--speculate", action="store_true", default=False, help="guess ahead from the text so far")
     modes = parser.add_mutually_exclusive_group()
     modes.add_argument("--profile", action="store_true", help="give the time and GB/s of each kernel")
     modes.add_argument("--gguf", type=Path, metavar="FILE", help="also time llama.cpp on this file, on the CPU")
@@ -52,10 +54,8 @@ def execute(arguments: argparse.Namespace) -> None:
             raise KilnError(f"{_flag(name)} must be at least {lowest}.")
     if arguments.sequences > MAX_OUTPUTS:
         raise KilnError(f"--sequences must be at most {MAX_OUTPUTS}.")
-    # Greedy text after random tokens repeats itself, which would make every guess right.
-    arguments.speculate = bool(arguments.draft) if arguments.speculate is None else arguments.speculate
     if arguments.speculate and (arguments.profile or arguments.dlight):
-        raise KilnError("--speculate and --draft do not go with the timing of single kernels.")
+        raise KilnError("--speculate does not go with the timing of single kernels.")
     if arguments.gguf or arguments.dlight:
         flag, device = ("--gguf", "cpu") if arguments.gguf else ("--dlight", "webgpu")
         if arguments.device not in ("auto", device):
@@ -103,7 +103,7 @@ def _speeds(arguments: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
 
     arguments.model = str(artifact_for(arguments.model, device=arguments.device))
     peer = LlamaCpp(arguments.llama_batched_bench, arguments.gguf, arguments.threads or default_threads())
-    speeds, leads, lines = {}, {}, []
+    speeds, leads, lines = {}, {}, list[str]()
     with shared.load_model(arguments, _cache_mb(arguments)) as model:
         for work in _works(arguments, model.artifact.manifest, arguments.tokens):
             rivals = {"kilnlm": timer(model, work), **(peer.timers(work) if arguments.gguf else {})}
