@@ -41,10 +41,12 @@ KERNELS = {}
 @cache
 def library():
     host = PLATFORMS[this_platform()]
-    for isa in (isa for isa in ISAS if isa.architecture == host.architecture):
-        if runs_here({"library": {"platform": host.name, "features": isa.features}}):
-            described, code, _ = cpu.build_library({name: kernel for kernel, name in KERNELS.items()}, isa, host)
-            return {"library": described, "code": code}
+    needs = {
+        isa: {"platform": host.name, "features": isa.features} for isa in ISAS if isa.architecture == host.architecture
+    }
+    isa = next(isa for isa in needs if runs_here({"library": needs[isa]}))
+    described, code, _ = cpu.build_library({name: kernel for kernel, name in KERNELS.items()}, isa, host)
+    return {"library": described, "code": code}
 
 
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.thorough) for n in range(4, 80))])
