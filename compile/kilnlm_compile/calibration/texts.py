@@ -10,7 +10,7 @@ import numpy as np
 
 from kilnlm.artifact import TEMPLATE_FILE, TOKENIZER_FILE
 from kilnlm.corpus import cut_chunks
-from kilnlm.devices.cpu import CpuDevice, choose_library
+from kilnlm.devices.cpu import CpuDevice
 from kilnlm.engine import Engine
 from kilnlm.errors import KilnError
 from kilnlm.kv_cache import enlarge_cache
@@ -42,12 +42,11 @@ def user_texts(text: str, spec: Spec, tokenizer: TokenizerExport) -> list[list[i
 
 
 def written_texts(spec: Spec, weights: Weights, tokenizer: TokenizerExport, draft: Iterable[Tensor]) -> list[list[int]]:
-    from kilnlm_compile.targets.cpu import build
+    from kilnlm_compile.targets.cpu import build_to_run_here
 
     length = text_length(spec)
     try:
-        plan, files = build(spec, weights, length, None)
-        library = choose_library(plan)["file"]
+        plan, files = build_to_run_here(spec, weights, length)
     except KilnError as error:
         remedy = "Give --calibration-text, or --no-calibrate."
         raise KilnError(f"The model cannot run here to write its calibration text. {error} {remedy}") from error
@@ -56,8 +55,9 @@ def written_texts(spec: Spec, weights: Weights, tokenizer: TokenizerExport, draf
     texts = [prompt[:length] for prompt in _prompts(tokenizer)]
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        path = Path(folder, Path(library).name)
-        path.write_bytes(files[library])
+        [(name, code)] = files.items()
+        path = Path(folder, Path(name).name)
+        path.write_bytes(code)
         with (
             closing(Engine(plan, CpuDevice(plan, tensors.__getitem__, path), spec.vocab_size)) as engine,
             progress.bar("Writing calibration text", sum(length - len(text) for text in texts), " tokens") as bar,

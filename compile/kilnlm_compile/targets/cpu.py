@@ -9,6 +9,7 @@ import tvm
 from tvm import tirx
 
 from kilnlm import plan
+from kilnlm.devices.cpu import choose_library
 from kilnlm.devices.native import RUN, SERVE
 from kilnlm_compile.decoder import lower_decoder
 from kilnlm_compile.graph import Kernel, Resources
@@ -57,14 +58,40 @@ class _Alone(CpuOperators):
 def build(
     spec: Spec, weights: Weights, context: int, platforms: Sequence[str] | None
 ) -> tuple[plan.Plan, dict[str, bytes]]:
-    (result, resources), chosen = lower(spec, weights, context), choose_platforms(platforms)
+    return _with_libraries(*lower(spec, weights, context), _instruction_sets(platforms))
+
+
+def build_to_run_here(spec: Spec, weights: Weights, context: int) -> tuple[plan.Plan, dict[str, bytes]]:
+    return _with_libraries(*lower(spec, weights, context), [instruction_set_here()])
+
+
+def instruction_set_here() -> tuple[Isa, Platform]:
+    """The one that the runtime would choose on this machine."""
+    offered = _instruction_sets(None)
+    libraries = [_describe("", isa, platform) for isa, platform in offered]
+    return offered[libraries.index(choose_library({"libraries": libraries}))]
+
+
+def _instruction_sets(platforms: Sequence[str] | None) -> list[tuple[Isa, Platform]]:
+    return [
+        (isa, each) for each in choose_platforms(platforms) for isa in ISAS if isa.architecture == each.architecture
+    ]
+
+
+def _with_libraries(
+    result: plan.Plan, resources: Resources, wanted: Sequence[tuple[Isa, Platform]]
+) -> tuple[plan.Plan, dict[str, bytes]]:
     kernels = {name: kernel for kernel, name in resources.kernels.items()}
     result["libraries"], files = [], {}
-    for platform, isa in ((each, isa) for each in chosen for isa in ISAS if isa.architecture == each.architecture):
+    for isa, platform in wanted:
         library, code, result["kernels"] = build_library(kernels, isa, platform)
         result["libraries"].append(library)
         files[library["file"]] = code
     return result, files
+
+
+def _describe(file: str, isa: Isa, platform: Platform) -> plan.Library:
+    return {"file": file, "platform": platform.name, "isa": isa.name, "features": list(isa.features)}
 
 
 def lower(spec: Spec, weights: Weights, context: int, shared: bool = True) -> tuple[plan.Plan, Resources]:
@@ -88,7 +115,7 @@ def build_library(
     code = link(compiled, [RUN, SERVE, *kernels], platform)
     # A process never loads one path twice, so other code needs another name.
     file = f"cpu/{platform.name}-{isa.name}-{hashlib.sha256(code).hexdigest()[:12]}{platform.suffix}"
-    return {"file": file, "platform": platform.name, "isa": isa.name, "features": list(isa.features)}, code, described
+    return _describe(file, isa, platform), code, described
 
 
 def generate(

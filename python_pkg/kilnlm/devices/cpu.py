@@ -7,8 +7,9 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
@@ -22,9 +23,10 @@ from kilnlm.plan import STATE, Launch, Library, Plan
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
-def choose_library(plan: Plan) -> Library:
+def choose_library(plan: Mapping[str, Any]) -> Library:
     """The best library that this processor and system can run."""
-    libraries, platform = plan["libraries"], native.this_platform()
+    libraries: list[Library] = plan["libraries"]
+    platform = native.this_platform()
     ours = [library for library in libraries if library["platform"] == platform]
     if not ours:
         built = ", ".join(dict.fromkeys(library["platform"] for library in libraries))
