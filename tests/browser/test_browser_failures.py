@@ -119,14 +119,16 @@ def test_gpu_that_does_not_come_back_gives_way_to_wasm_and_a_failed_reload_is_tr
 
 
 def test_dispose_fails_open_streams_and_later_calls(runtime):
-    script = f"""async () => {{
-      const running = {ENDLESS};
-      const idle = model.generate([6], {{ ignore_eos: true }});
+    script = """async () => {
+      const idle = model.generate([6], { ignore_eos: true });
       await idle.next();
+      const stream = model.generate([5], { ignore_eos: true });
+      await stream.next();
+      const running = failure(collect(stream));
       await model.dispose();
       await model.dispose();
       return Promise.all([running, failure(idle.next()), failure(model.logits([5])), failure(model.reset())]);
-    }}"""
+    }"""
     assert set(runtime.load().run(script)) == {ENDED}
     if runtime.worker:
         runtime.wait_until(lambda: not runtime.page.workers)
