@@ -35,7 +35,8 @@ class Runtime:
         return self.open().run(script, [url, {"worker": self.worker, "device": self.device} | options])
 
     def load(self, url=MODEL, **options):
-        assert self.try_load(url, **options) == "no error"
+        outcome = self.try_load(url, **options)
+        assert outcome == "no error", outcome
         return self
 
     def run(self, script, argument=None):

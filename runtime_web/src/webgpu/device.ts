@@ -32,6 +32,8 @@ export class WebGpuDevice implements LoadableDevice, Gpu, WeightSink {
   /** For each buffer that is read back, the staging buffers that no read is using. */
   readonly #staging = new Map<string, GPUBuffer[]>();
   #kernels: Kernels | undefined;
+  /** What the start of the state buffer holds. */
+  #written = new Int32Array();
   /** WebGPU reports faults out of line and carries on with garbage, so the first one fails every later call. */
   #failure: KilnError | undefined;
   readonly #lost: Promise<void>;
@@ -78,6 +80,7 @@ export class WebGpuDevice implements LoadableDevice, Gpu, WeightSink {
   }
 
   clear(buffer: string): void {
+    if (buffer === STATE) this.#written = new Int32Array();
     const encoder = this.gpu.createCommandEncoder();
     encoder.clearBuffer(this.#buffer(buffer));
     this.gpu.queue.submit([encoder.finish()]);
@@ -150,7 +153,11 @@ export class WebGpuDevice implements LoadableDevice, Gpu, WeightSink {
   }
 
   #execute(state: Int32Array<ArrayBuffer>, commands: Iterable<GPUCommandBuffer>): void {
-    this.write(STATE, 0, state);
+    // From one token to the next, the unused rows and the page table at the end stay as they are.
+    let end = state.length;
+    while (end > 1 && state[end - 1] === this.#written[end - 1]) end--;
+    this.write(STATE, 0, state.subarray(0, end));
+    this.#written = state.slice();
     for (const command of commands) this.gpu.queue.submit([command]);
   }
 
