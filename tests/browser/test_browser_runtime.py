@@ -188,7 +188,7 @@ def test_replies_that_are_asked_for_together_run_one_after_another(runtime):
       await Promise.all([5, 6].map(read));
       return order;
     }"""
-    runtime.server.add_probe("const wait = setTimeout; setTimeout = (end, length) => wait(end, 1000 * length)")
+    runtime.server.add_probe("const wait = setTimeout; self.setTimeout = (end, length) => wait(end, 1000 * length)")
     assert runtime.load().run(script, GREEDY) == [5] * 8 + [6] * 8
 
 
