@@ -118,7 +118,8 @@ export class WasmDevice implements LoadableDevice, WeightSink {
       Atomics.notify(this.#thread.control, ALARM);
     }
     for (const helper of this.#helpers) helper.close();
-    [this.#failure, this.#helpers, this.#layout, this.#thread] = [failure, [], undefined, undefined];
+    this.#failure ??= failure;
+    [this.#helpers, this.#layout, this.#thread] = [[], undefined, undefined];
   }
 
   #alive<T>(part: T | undefined): T {
