@@ -17,14 +17,14 @@ from llama_build import BUILD, program
 from page import HEADER, table_line, write_page
 
 from browser import wllama
-from kilnlm.artifact import Artifact
-from kilnlm.devices.cpu import choose_library, default_threads
+from kilnlm.devices.cpu import default_threads
 from kilnlm.user_cache import digest
+from kilnlm_compile.targets.cpu import instruction_set_here
 
 
-def machine(artifact, threads):
+def machine(threads):
     name = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    isa = choose_library(Artifact.open(artifact).plan("cpu"))["isa"]
+    isa = instruction_set_here()[0].name
     return f"{threads} thread{'s' * (threads > 1)} of an {name[1] if name else platform.machine()} (`{isa}`)"
 
 
@@ -65,7 +65,7 @@ def main():
     if options.prepare:
         return
     page = Path(shutil.copy(page, folder)) if options.trial else page
-    here = machine(models.artifact(options.jobs[0][0]), options.threads)
+    here = machine(options.threads)
     file = folder / f"results-{digest(here, platform.node())}.json"
     results = json.loads(file.read_text()) if file.exists() else {"machine": here, "flash_attention": {}, "models": {}}
     bandwidth = read_bandwidth(options.threads)

@@ -7,12 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from kilnlm.devices.cpu import CpuDevice, choose_library
+from kilnlm.devices.cpu import CpuDevice
 from kilnlm.plan import STATE
 from kilnlm_compile.graph import Kernel
-from kilnlm_compile.kernels.cpu.isa import ISAS
-from kilnlm_compile.targets.cpu import build_library
-from kilnlm_compile.targets.linker import choose_platforms
+from kilnlm_compile.targets.cpu import build_library, instruction_set_here
 
 # Far more than any cache holds.
 BYTES, GROUP_WORDS = 2**30, 2**20
@@ -42,10 +40,7 @@ class Read:
 def read_bandwidth(threads):
     """Bytes a second: the best of all tries, as it is a limit."""
     kernels = {f"read_{streams}": Kernel(Read(streams), BINDINGS) for streams in (1, 2, 4, 8)}
-    [platform] = choose_platforms(None)
-    isas = {isa.name: isa for isa in ISAS if isa.architecture == platform.architecture}
-    offers = [{"platform": platform.name, "isa": name, "features": isa.features} for name, isa in isas.items()]
-    library, code, _ = build_library(kernels, isas[choose_library({"libraries": offers})["isa"]], platform)
+    library, code, _ = build_library(kernels, *instruction_set_here())
     buffers = {name: {"bytes": 2**20, "tensors": []} for name in BINDINGS} | {"data": {"tensors": ["data"]}}
     data, state = np.ones(BYTES + 4096, np.uint8), np.zeros(1, np.int32)
     data = data[-data.ctypes.data % 4096 :]
