@@ -29,6 +29,7 @@ const CACHE = `site ${address("./")}`;
 // Without storage, or room in it, the site still works online.
 const ignore = () => undefined;
 const store = caches.open(CACHE).catch(ignore);
+const writes = new Map<string, Promise<unknown>>();
 
 async function keep(files: string[], cache: RequestCache): Promise<void> {
   // All or none, so that the copies are of one version.
@@ -37,17 +38,27 @@ async function keep(files: string[], cache: RequestCache): Promise<void> {
 
 /** Browsers keep a worker whose script is gone. It must not meddle with the next site at this address. */
 async function leaveIfReplaced(): Promise<void> {
-  const { status } = await fetch(location.href, { cache: "no-cache" });
-  if (status === 404) await Promise.all([registration.unregister(), caches.delete(CACHE)]);
+  const { ok, status, headers } = await fetch(location.href, { cache: "no-cache" });
+  // Some hosts answer for a missing file with their front page.
+  const gone = ok ? headers.get("Content-Type")?.startsWith("text/html") : status === 404 || status === 410;
+  if (gone) await Promise.all([registration.unregister(), caches.delete(CACHE)]);
 }
 
 async function latest(file: string, event: WorkerEvent): Promise<Response> {
   const cache = await store;
+  // A worker runs the script that its page has just fetched.
+  const isWorker = event.request.destination === "worker";
+  if (isWorker) await writes.get(file);
   const copy = await cache?.match(file).catch(ignore);
-  // The page that starts a worker has just fetched the same script.
-  if (copy && event.request.destination === "worker") return copy;
+  if (copy && isWorker) return copy;
   const fetched = fetch(event.request, { cache: "no-cache" }).then((response) => {
-    if (response.ok && cache) event.waitUntil(cache.put(file, response.clone()).catch(() => cache.delete(file)));
+    if (response.ok && cache) {
+      // With no room for the new version, the old one must not pass for it. After a broken download it stays.
+      const failed = (error: Error) => error.name === "QuotaExceededError" && cache.delete(file).catch(ignore);
+      const written = cache.put(file, response.clone()).catch(failed);
+      writes.set(file, written);
+      event.waitUntil(written);
+    }
     return response.status < 500 ? response : (copy ?? response);
   });
   if (!copy) return fetched;

@@ -132,7 +132,7 @@ function itemFor(offer: Listing, change: (work: () => unknown, unloads: boolean)
   return item;
 }
 
-async function unload(): Promise<void> {
+export async function unload(): Promise<void> {
   const model = loaded?.model;
   loaded = undefined;
   await model?.dispose();

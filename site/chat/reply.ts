@@ -4,7 +4,7 @@ import { announce, messageOf } from "../common/dom.ts";
 import { keepForOffline } from "../common/offline.ts";
 import type { Chat, Exchange } from "./chats.ts";
 import { askLocally } from "./local.ts";
-import { chosenModel, loadModel, showModel } from "./picker.ts";
+import { chosenModel, loadModel, showModel, unload } from "./picker.ts";
 import { askServer } from "./server.ts";
 import { samplingOptions, settings } from "./settings.ts";
 import type { ExchangeView } from "./transcript.ts";
@@ -64,6 +64,8 @@ export async function reply(chat: Chat, view: ExchangeView, signal: AbortSignal)
   } catch (error) {
     if (signal.aborted) notes.push("Stopped.");
     else exchange.error = messageOf(error);
+    // Its worker may have died, so the next message loads the model afresh.
+    if (exchange.error && (error as Error).name !== "ContextLengthError") await unload();
   }
   if (first || !exchange.answer) exchange.note = notes.join(" ");
   chat.save();

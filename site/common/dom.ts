@@ -43,12 +43,12 @@ export function copy(text: string, button: HTMLElement): void {
     setTimeout(() => button.classList.remove("copied"), 1500);
     announce("Copied");
   };
-  document.addEventListener("copy", write);
-  // Safari copies only while something is selected.
-  getSelection()?.selectAllChildren(button);
+  const done = new AbortController();
+  document.addEventListener("copy", write, { signal: done.signal });
+  // With nothing selected, Safari copies only if this is cancelled.
+  document.addEventListener("beforecopy", (event) => event.preventDefault(), { signal: done.signal });
   document.execCommand("copy");
-  getSelection()?.removeAllRanges();
-  document.removeEventListener("copy", write);
+  done.abort();
 }
 
 export function saveJson(download: string, value: unknown): void {

@@ -107,9 +107,11 @@ def test_the_gpu_can_be_chosen_and_the_chat_goes_on_after_it_is_lost(page, serve
 
 
 @pytest.mark.thorough
-def test_the_service_worker_leaves_when_another_site_takes_the_address(page, server, chat):
+@pytest.mark.parametrize("answer", [404, "log_in"])
+def test_the_service_worker_leaves_when_another_site_takes_the_address(page, server, chat, answer):
     chat.visit(server.url)
-    server.replaced |= {"sw.js": None, "index.html": b"<title>Other</title>"}
+    server.replaced["index.html"] = b"<title>Other</title>"
+    server.faults["sw.js"] = [answer] * 20
     page.reload()
     assert page.title() == "Other"
     wait_until(page, "navigator.serviceWorker.getRegistration().then((found) => !found)")
