@@ -29,8 +29,8 @@ class Isa:
     """Whether `dot` takes 8-bit codes as they are stored. Otherwise it wants them signed."""
     wide_inputs: bool = False
     """Whether `dot` takes each four inputs as two words of int16: the even columns, then the odd ones."""
-    tokens_together: int = 1
-    """How many tokens' products a matrix product hands to `dots` at once."""
+    side_by_side: int = 1
+    """How many tokens a matrix product hands to `dots` at once, or vectors of rows if there is one token."""
 
     def dots(self, k: Builder, format: Format, products: Sequence[Operands]) -> list[Expr]:
         return [self.dot(k, format, *operands) for operands in products]
@@ -136,7 +136,7 @@ AVX512_VNNI = Isa(
     dot=_accumulating("x86.avx512.vpdpbusd.512"),
     unsigned_bytes=True,
 )
-AVX2 = _Avx2("avx2", "x86_64", 8, 16, *_AVX2, _avx2_signed_dot, tokens_together=2)
+AVX2 = _Avx2("avx2", "x86_64", 8, 16, *_AVX2, _avx2_signed_dot, side_by_side=2)
 NEON_DOT = Isa(
     "neondot", "arm64", 4, 32, ("+neon", "+dotprod"), ("ASIMD", "ASIMDDP"), _accumulating("aarch64.neon.sdot")
 )

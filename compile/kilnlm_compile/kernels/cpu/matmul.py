@@ -101,10 +101,11 @@ class MatMul:
         with k.loop(op.input.groups) as group:
             block = k.let((k.group * op.input.groups + group) * op.format.block_words)
             self._prefetch(weights, block + PREFETCH_WORDS)
-            for start, cell in zip(starts, sums, strict=True):
+            record, together = k.let(group * self._record_words(k)), k.isa.side_by_side
+            for first in range(0, len(starts), together):
                 for part in self._parts():
-                    unpacked = self._unpack(k, block, start, part)
-                    self._accumulate(k, [cell], [k.let(group * self._record_words(k))], [unpacked], part)
+                    unpacked = [self._unpack(k, block, start, part) for start in starts[first : first + together]]
+                    self._accumulate(k, sums[first : first + together], [record], unpacked, part)
         for start, cell in zip(starts, sums, strict=True):
             op.epilogue.apply(k, k.block, k.let(k.first_row + k.group * TILE + start), k.let(cell.value))
 
@@ -126,9 +127,10 @@ class MatMul:
                 starts = [k.let((band * together + index) * lanes) for index in range(together)]
                 for part in self._parts():
                     unpacked = [
-                        self._unpack(k, first_block + at // TILE * tile_words, at % TILE, part) for at in starts
+                        list(map(k.let, self._unpack(k, first_block + at // TILE * tile_words, at % TILE, part)))
+                        for at in starts
                     ]
-                    for tokens in _in_tiles(k, count, k.isa.tokens_together):
+                    for tokens in _in_tiles(k, count, k.isa.side_by_side):
                         places = [k.let(token * strip + start) for token in tokens for start in starts]
                         cells = [k.cell(sums.load(place, lanes)) for place in places]
                         inputs = [k.let(records + token * self._record_words(k)) for token in tokens]
@@ -150,11 +152,14 @@ class MatMul:
             weights.prefetch(block + offset)
 
     def _unpack(self, k: CpuBuilder, block: Expr, start: Expr, part: int) -> list[Expr]:
-        """Eight vectors of the rows from `start`, followed by their scales if the format has them."""
+        """Eight vectors of the rows from `start`, followed by their scales if the format has them.
+
+        Codes are unpacked where they are used, so that a single token's products need not wait for all of them.
+        """
         format, weights, lanes = self.op.format, k.memory("weights", "uint32"), k.lanes
 
         def word(index: int) -> Expr:
-            return k.let(weights.load(block + index * TILE + start, lanes))
+            return weights.load(block + index * TILE + start, lanes)
 
         if format == F16:
             pairs = [k.let(k.unpack_halves(word(index))) for index in range(part // 2, (part + CHUNKS) // 2)]
@@ -164,7 +169,7 @@ class MatMul:
         if k.isa.signs(format):
             codes = [packed ^ unsigned(0x80808080) for packed in codes]
         scales = k.unpack_halves(weights.load(block + format.scales_at + start // 2, lanes // 2))
-        return [k.let(value) for value in (*codes, scales)]
+        return [*codes, scales]
 
     def _accumulate(
         self, k: CpuBuilder, cells: Sequence[Cell], records: Sequence[Expr], unpacked: Sequence[list[Expr]], part: int
