@@ -18,6 +18,7 @@ export async function bundleRuntime(outdir) {
   };
   // Node prints the whole line that threw an uncaught error.
   await build({ ...common, banner, lineLimit: 800, entryPoints });
+  await hideImports(`${outdir}/kilnlm.js`);
   await build({
     ...common,
     banner,
@@ -28,6 +29,12 @@ export async function bundleRuntime(outdir) {
   });
   await writeFile(`${outdir}/LICENSES.txt`, (await Promise.all(LIBRARIES.map(notice))).join("\n\n"));
   return common;
+}
+
+/** Webpack would replace an import of a computed address with one that always fails. Minifying drops such comments. */
+async function hideImports(path) {
+  const code = await readFile(path, "utf8");
+  await writeFile(path, code.replace(/\bawait\s+import\(/g, "$&/* webpackIgnore: true *//* @vite-ignore */"));
 }
 
 async function notice(name) {

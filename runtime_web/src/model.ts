@@ -9,6 +9,9 @@ import { droppable, unlessAborted } from "./promises.ts";
 import { type ModelTemplate, modelTemplate, type TemplateTraits } from "./prompts.ts";
 import type { Chunk, GenerateOptions, Input, TokenIds } from "./text/generation.ts";
 
+/** How long a busy worker gets to close its device before it is ended anyway. */
+const CLOSING_MS = 1000;
+
 export interface StreamOptions extends GenerateOptions {
   /** Aborting it stops the work, and the stream throws its reason. */
   signal?: AbortSignal;
@@ -66,8 +69,8 @@ export class Model {
   /** Frees the device's memory and ends the workers. Streams that are still open fail at their next chunk. */
   async dispose(): Promise<void> {
     this.#disposed = true;
-    // It fails only if the worker has ended, which frees the memory too.
-    await this.#connection.call("dispose").catch(() => {});
+    // Ending the worker frees the memory too, only later.
+    await unlessAborted(this.#connection.call("dispose"), AbortSignal.timeout(CLOSING_MS)).catch(() => {});
     this.#connection.close();
   }
 

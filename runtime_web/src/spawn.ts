@@ -1,7 +1,7 @@
 /**
  * Starts workers and imports the optional parts, wherever kilnlm.js has ended up.
  *
- * The bundle is its own worker script: one file to host and to fetch, and the two sides cannot differ in version.
+ * The bundle is its own worker script: one file to host and to fetch.
  * Bundlers take `new URL(file, import.meta.url)` as a request to copy that file as it is, under a name of their own.
  * So the first thread works out the addresses, and hands them to each worker in its name.
  */

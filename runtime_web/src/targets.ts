@@ -60,5 +60,5 @@ export async function openDevice({ name }: DeviceInfo, options: DeviceOptions): 
 /** The files that the device reads. */
 export function devicePaths(manifest: Manifest, { name }: DeviceInfo, options: DeviceOptions): string[] {
   const shards = new Set(Object.values(manifest.tensors).map(({ file }) => file));
-  return [...(name === "wasm" ? wasmFiles(manifest, options) : [`${name}/plan.json`]), ...shards];
+  return [...(name === "wasm" ? wasmFiles(options) : [`${name}/plan.json`]), ...shards];
 }

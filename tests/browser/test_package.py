@@ -88,6 +88,11 @@ def test_package_holds_only_the_built_runtime_and_needs_nothing_else(project):
     assert "runtime_web/dist/LICENSES.txt" in names
 
 
+def test_bundlers_are_told_to_leave_computed_imports_alone(project):
+    code = (project / "node_modules/kilnlm/runtime_web/dist/kilnlm.js").read_text()
+    assert code.count("import(") == code.count("import(/* webpackIgnore: true */") > 0
+
+
 def test_types_accept_the_example_and_refuse_a_mistake(project):
     mistake = 'import { load } from "kilnlm";\n// @ts-expect-error\nawait load("model/", { device: "cuda" });'
     (project / "mistake.ts").write_text(mistake)

@@ -1,6 +1,5 @@
 /** Which of a model's modules this engine runs best, and on how many threads. */
 
-import type { Manifest } from "../artifact.ts";
 import type { DeviceInfo } from "../device.ts";
 import { ArtifactError, DeviceError, messageOf } from "../errors.ts";
 import { IN_BROWSER, nodeModule } from "../host.ts";
@@ -31,7 +30,7 @@ export function describeWasm({ threads, wasm, portable }: WasmOptions): WasmInfo
   return { name: "wasm", description, software: false, threads: count, variant };
 }
 
-export function wasmFiles(_manifest: Manifest, options: WasmOptions): string[] {
+export function wasmFiles(options: WasmOptions): string[] {
   return ["wasm/plan.json", ...(options.wasm ? [] : [modulePath(describeWasm(options))])];
 }
 
