@@ -6,11 +6,10 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from types import FrameType
 
 from kilnlm.cli import bench, chat, compile, demo, evaluate, inspect, run, serve, site
-from kilnlm.cli.terminal import note
+from kilnlm.cli.terminal import note, show
 from kilnlm.errors import KilnError
 
 COMMANDS = (compile, run, chat, serve, inspect, bench, evaluate, site, demo)
@@ -19,11 +18,19 @@ SIGNALLED = 128
 SIGPIPE = 13
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *given: object) -> None:  # type: ignore[override]
+        from importlib.metadata import version  # It would be a sixth of every command's imports.
+
+        show(f"kilnlm {version('kilnlm')}")
+        parser.exit()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="kilnlm", description="Compile a Hugging Face chat model, and run it here or in a web page."
     )
-    parser.add_argument("--version", action="version", version=f"kilnlm {version('kilnlm')}")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in COMMANDS:
         command.add_parser(subparsers)
