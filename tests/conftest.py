@@ -1,6 +1,8 @@
 """Checkpoints and artifacts, each made once for the whole run. Copy one before changing it."""
 
+import fcntl
 import functools
+import os
 import shutil
 
 import pytest
@@ -28,7 +30,7 @@ def tiny_checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_artifact(tiny_checkpoint, tmp_path_factory):
-    """In q4, for webgpu and cpu."""
+    """In q4, for the default targets."""
     return compile_model(tiny_checkpoint, tmp_path_factory.mktemp("artifact") / "tiny")
 
 
@@ -58,14 +60,33 @@ def real_checkpoint():
 
 @pytest.fixture(scope="session")
 def real_artifact(tmp_path_factory):
-    """`real_artifact("135M", "q4")` is that SmolLM2, for webgpu and cpu. Calibration takes minutes, so it is off."""
+    """`real_artifact("135M", "q4")` is that SmolLM2. Calibration takes minutes, so it is off.
 
-    @functools.cache
-    def build(size, quant, calibrate):
-        folder = tmp_path_factory.mktemp("artifact") / f"SmolLM2-{size}-{quant}"
-        return compile_model(hub_id(size), folder, quant=quant, calibrate=calibrate)
+    In q4 it has the default targets, and otherwise one. The processes of a parallel run share it.
+    """
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
 
-    return lambda size="135M", quant="q4", calibrate=False: build(size, quant, calibrate)
+    def build(size="135M", quant="q4", calibrate=False, target="cpu"):
+        options = {} if quant == "q4" else {"targets": [target]}
+        folder = root / f"real-{calibrate}-{target}" / f"SmolLM2-{size}-{quant}"
+        with (root / f"{size}-{quant}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not folder.exists():
+                compile_model(hub_id(size), folder, quant=quant, calibrate=calibrate, **options)
+        return folder
+
+    return build
+
+
+@pytest.fixture(scope="module")
+def one_instruction_set():
+    """Halves the time of each compile for the CPU, by leaving out the library that this machine would not load."""
+    from kilnlm_compile.targets import cpu
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu, "ISAS", [cpu.instruction_set_here()[0]])
+        yield
 
 
 def hub_id(size):

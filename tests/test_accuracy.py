@@ -51,7 +51,7 @@ def long_model(tmp_path_factory):
     """Untied, and with room for several batches and for attention to be split."""
     folder = tmp_path_factory.mktemp("long")
     checkpoint = make_checkpoint(folder / "checkpoint", max_position_embeddings=600, tie_word_embeddings=False)
-    return checkpoint, compile_model(checkpoint, folder / "artifact", quant="f16").folder
+    return checkpoint, compile_model(checkpoint, folder / "artifact", quant="f16", targets=["cpu", "webgpu"]).folder
 
 
 @pytest.mark.parametrize("device", ["cpu", "webgpu"])
@@ -93,7 +93,7 @@ def real_text(real_checkpoint):
 )
 def test_a_real_model_matches(real_artifact, real_text, size, device, tokens, decoded, quant):
     ids, expected = real_text(size)
-    with kilnlm.load(real_artifact(size, quant), device=device) as model:
+    with kilnlm.load(real_artifact(size, quant, target=device), device=device) as model:
         prefill = mean_kl(expected[:tokens], model.logits(ids[:tokens]))
         decode = mean_kl(expected[:decoded], decoded_logits(model, ids[:decoded], 0))
     print(f"{size} {quant} {device}: mean KL {prefill:.2g} in prefill, {decode:.2g} in decoding")

@@ -11,9 +11,12 @@ import pytest
 
 import kilnlm
 from checkpoints import make_checkpoint
-from conftest import compile_model
+from event_loops import in_own_loop
 from kilnlm.plan import LOGITS, OUTPUT_COUNT, OUTPUT_TOKEN, TOKEN_POSITION
 from kilnlm.state import HostState
+from kilnlm_compile.pipeline import compile_model
+
+pytestmark = pytest.mark.usefixtures("one_instruction_set")
 
 CONTEXT = 256
 OPTIONS = {"temperature": 1, "ignore_eos": True}
@@ -30,7 +33,7 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="module")
 def artifact(checkpoint):
     return functools.cache(
-        lambda target: compile_model(checkpoint, checkpoint.with_name(target), quant="f16", targets=[target])
+        lambda target: compile_model(checkpoint, checkpoint.with_name(target), quant="f16", targets=[target]).folder
     )
 
 
@@ -158,7 +161,7 @@ def test_tasks_read_together_and_a_cancelled_one_disturbs_none(model):
         tasks.pop().cancel()
         return await asyncio.gather(*tasks), await model.score_async([1, 2, 3])
 
-    assert asyncio.run(main()) == ([list(stream(seed)) for seed in range(3)], model.score([1, 2, 3]))
+    assert in_own_loop(main()) == ([list(stream(seed)) for seed in range(3)], model.score([1, 2, 3]))
     assert model.engine.load().pages_in_use == 0
 
 
@@ -171,7 +174,7 @@ def test_closing_the_model_ends_a_waiting_task(model):
             async for _ in stream:
                 pass
 
-    asyncio.run(main())
+    in_own_loop(main())
 
 
 def test_scores_are_the_log_softmax_of_the_logits(model):

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 from urllib.request import urlopen
 
 import pytest
@@ -161,11 +162,13 @@ def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(real_artifact):
     assert "is full" not in errors
 
 
-def test_a_checkpoint_is_compiled_once_and_again_when_it_changes(checkpoint_copy, model, tmp_path):
+def test_a_checkpoint_is_compiled_once_and_again_when_it_changes(checkpoint_copy, model, tmp_path, monkeypatch, capsys):
     def run():
-        cache = {"KILNLM_CACHE": str(tmp_path / "cache")}
-        return succeed("run", checkpoint_copy, "--prompt", "Hello", *GREEDY, env=os.environ | cache)
+        assert main(["run", str(checkpoint_copy), "--prompt", "Hello", *GREEDY]) == 0
+        return SimpleNamespace(**dict(zip(("stdout", "stderr"), capsys.readouterr(), strict=True)))
 
+    monkeypatch.setenv("KILNLM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("kilnlm_compile.cache.DEFAULT_TARGETS", ("cpu",))
     first, second = run(), run()
     assert first.stdout == second.stdout == text_of(model.chat, [turn("Hello")]) + "\n"
     assert ("Compiling" in first.stderr, "Compiling" in second.stderr) == (True, False)

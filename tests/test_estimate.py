@@ -59,13 +59,13 @@ def test_other_formats(kind, inspect, tiny_checkpoint, tmp_path):
 def test_a_config_alone_with_a_context_too_long_for_a_browser(checkpoint_copy, capsys):
     for name in "model.safetensors", "tokenizer.json":
         (checkpoint_copy / name).unlink()
-    edit_json(checkpoint_copy / "config.json", max_position_embeddings=2**21)
+    edit_json(checkpoint_copy / "config.json", max_position_embeddings=2**20, head_dim=32)
     assert main(["inspect", str(checkpoint_copy)]) == 0
     assert re.search(r"^context +4096 tokens$", capsys.readouterr().out, re.MULTILINE)
-    assert main(["inspect", str(checkpoint_copy), "--context", str(2**21)]) == 0
+    assert main(["inspect", str(checkpoint_copy), "--context", str(2**20)]) == 0
     output = capsys.readouterr()
-    # Keys and values of two layers, each two heads of 16 halves.
-    assert f"the cache is {2 * 2 * 2 * 16 * 2 * 2**21 / 1e6:,.1f} MB" in output.out
+    # Keys and values of two layers, each two heads of 32 halves.
+    assert f"the cache is {2 * 2 * 2 * 32 * 2 * 2**20 / 1e6:,.1f} MB" in output.out
     assert "can be at most" in output.out
     assert "leave out the tokenizer" in output.err
 

@@ -22,6 +22,8 @@ from kilnlm_compile.pipeline import compile_model
 from kilnlm_compile.source import locate
 from kilnlm_compile.weights import describe_weights
 
+pytestmark = pytest.mark.usefixtures("one_instruction_set")
+
 IDS = np.random.default_rng(0).integers(256, size=620).tolist()
 # Of the largest logit.
 TOLERANCE = 0.003

@@ -171,6 +171,7 @@ def test_tokenizer_template_and_sampling_come_from_the_file(file, tiny_checkpoin
 
 def test_the_cache_tells_files_in_one_folder_apart(file, tmp_path, monkeypatch):
     monkeypatch.setattr("kilnlm_compile.cache.compile_model", compiled)
+    monkeypatch.setattr("kilnlm_compile.cache.DEFAULT_TARGETS", ())
     first = compile_cached(str(path := file({"": "Q8_0"})), None)
     other = tmp_path / "other.gguf"
     other.write_bytes(path.read_bytes())

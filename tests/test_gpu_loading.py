@@ -112,6 +112,9 @@ def test_too_little_memory_is_reported_in_megabytes(native, plan, no_weights, mo
 
 def test_a_cache_beyond_the_adapters_bindings_is_refused(native, plan, no_weights):
     plan["buffers"]["cache.0"]["bytes"] = 2**40
+    with pytest.raises(KilnError, match=r"cache\.0 takes .* smaller --cache-mb"):
+        kilnlm.load(native, "vulkan")
+    plan["buffers"]["cache.0"]["page_bytes"] = 2**40 // plan["state"]["pages"]
     with pytest.raises(KilnError, match=r"cache\.0 takes .* shorter --context"):
         kilnlm.load(native, "vulkan")
 

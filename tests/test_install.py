@@ -78,7 +78,7 @@ def test_the_base_install_runs_artifacts_without_tvm(pip, wheel, tiny_checkpoint
         assert "`compile` extra" in fail(*line, python=python, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("origin", ["wheel", "repository"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("repository", marks=pytest.mark.thorough)])
 def test_the_compile_extra(origin, request, pip, compiler_python, tiny_checkpoint, tiny_artifact, tmp_path):
     pip(compiler_python, "uninstall", "--yes", "kilnlm")
     pip(compiler_python, "install", "--no-compile", f"kilnlm[compile] @ {request.getfixturevalue(origin)}")

@@ -74,7 +74,7 @@ def test_numpy_numbers_are_accepted(model):
         (PROMPT, {"temperature": float("nan")}, "temperature must be"),
         (PROMPT, {"temperature": 10**400}, "temperature must be"),
         (PROMPT, {"temperature": np.float16("inf")}, "temperature must be"),
-        (PROMPT, {"stop": "\n"}, "Unknown option 'stop'"),
+        (PROMPT, {"top_a": 1}, "Unknown option 'top_a'"),
     ],
 )
 def test_bad_input_fails_at_the_call(model, prompt, options, message):

@@ -7,8 +7,8 @@ import pytest
 
 import kilnlm
 from checkpoints import save_tokenizer
-from conftest import compile_model
 from kilnlm.speculation import DraftModel, Lookup, Speculator
+from kilnlm_compile.pipeline import compile_model
 
 PROMPT = [5, 6, 7, 8, 9] * 30
 SETTINGS = [
@@ -47,7 +47,7 @@ def test_a_prompt_gives_the_same_bits_whether_or_not_it_was_cached(tiny_artifact
 
 def test_a_draft_with_other_tokens_is_refused(tiny_artifact, checkpoint_copy, tmp_path):
     save_tokenizer(checkpoint_copy, 261)
-    other = compile_model(checkpoint_copy, tmp_path / "other", quant="f16", targets=["cpu"])
+    other = compile_model(checkpoint_copy, tmp_path / "other", quant="f16", targets=()).folder
     with pytest.raises(kilnlm.KilnError, match="different tokens"):
         kilnlm.load(tiny_artifact, device="cpu", draft=other)
 

@@ -75,8 +75,8 @@ def test_a_sliding_layers_cache_is_flat_past_its_window():
         buffers = lower(spec, describe_weights(spec, FORMATS["q4"]), context)[0]["buffers"]
         return [buffers[f"cache.{layer}"]["bytes"] // 4096 for layer in (0, 1)]
 
-    assert [caches(spec, context) for context in (2048, 32768)] == [[2048, 2048], [4096 + 256, 32768]]
-    assert caches(dataclasses.replace(spec, sliding_layers=(0, 1)), 131072) == [4096 + 256] * 2
+    assert [caches(spec, context) for context in (2048, 32768)] == [[2048, 2048], [4096 + 256 + 32, 32768]]
+    assert caches(dataclasses.replace(spec, sliding_layers=(0, 1)), 131072) == [4096 + 256 + 32] * 2
 
 
 def test_a_large_model_decodes_in_five_launches_a_layer():
@@ -165,5 +165,5 @@ def test_a_checkpoint_is_cached_with_the_target_that_its_device_needs(
     monkeypatch.setenv("KILNLM_CACHE", str(tmp_path))
     monkeypatch.setattr("kilnlm_compile.cache.may_have_gpu", lambda: gpu)
     monkeypatch.setattr("kilnlm_compile.cache.compile_model", compile_model)
-    with pytest.raises(KilnError, match=f"^{' '.join(['cpu', *added, 'webgpu'])}$"):
+    with pytest.raises(KilnError, match=f"^{' '.join(['cpu', *added, 'wasm', 'webgpu'])}$"):
         artifact_for(str(tiny_checkpoint), device=device)

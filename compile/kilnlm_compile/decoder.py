@@ -18,6 +18,9 @@ from kilnlm_compile.sampling import sample_from, sampled
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.weights import Matrix, Vector, Weights
 
+# Half of a signed word.
+MAX_PAGES = 2 ** (plan.PAGE_BITS - 1)
+
 
 def heads_of(spec: Spec, window: int | None = None) -> Heads:
     return Heads(spec.heads, spec.kv_heads, spec.head_dim, spec.score_scale, spec.score_cap, window)
@@ -101,12 +104,12 @@ def lower_decoder(
     if spec.window and spec.sliding_layers:
         layout["window"] = spec.window
         layout["window_pages"] = min(window_pages(spec.window, layout["max_tokens"]), layout["pages"])
-    layout["max_pages"] = min(operators.max_cache_bytes // (2 * heads_of(spec).page_halves), 2 ** (plan.PAGE_BITS - 1))
+    layout["max_pages"] = min(operators.max_cache_bytes // (2 * heads_of(spec).page_halves), MAX_PAGES)
     only_slides = spec.window and len(spec.sliding_layers) == spec.layers
     if layout["window_pages" if only_slides else "pages"] > layout["max_pages"]:
         raise KilnError(
             f"For {operators.target}, this model's context can be at most {layout['max_pages'] * PAGE} tokens, not "
-            f"{context}: one layer's cache must fit a binding of {operators.max_cache_bytes >> 20} MiB."
+            f"{context}: one layer's cache must fit {operators.max_cache_bytes >> 20} MiB and {MAX_PAGES:,} pages."
         )
     if spec.rope_switch and spec.rope_switch < context:
         layout["rope_switch"] = spec.rope_switch

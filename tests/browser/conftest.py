@@ -128,7 +128,7 @@ def cut_small(plan):
         program["launches"][4]["ends_submit"] = True
 
 
-@pytest.fixture(scope="module", params=THREADS)
+@pytest.fixture(scope="module", params=["worker", pytest.param("page", marks=pytest.mark.thorough)])
 def loaded(request, browser, tiny_site):
     """The tiny model with its real kernels, in batches so small that its context holds several, of two submits.
 

@@ -14,6 +14,8 @@ from kernel_runner import check, lacking, runs_here
 
 from kilnlm.devices.native import this_platform
 from kilnlm_compile.kernels.cpu.isa import ISAS
+from kilnlm_compile.pipeline import compile_model
+from kilnlm_compile.targets.cpu import build_library
 from kilnlm_compile.targets.linker import PLATFORMS
 
 HOST = PLATFORMS[this_platform()]
@@ -58,20 +60,26 @@ def test_arm64_kernels_match_numpy_under_emulation(isa, processor, folder):
 
 @pytest.fixture(scope="module")
 def portable_artifact(tiny_checkpoint, tmp_path_factory):
-    from kilnlm_compile.pipeline import compile_model
-
-    return compile_model(
-        tiny_checkpoint, tmp_path_factory.mktemp("portable") / "tiny", targets=["cpu"], platforms=["all"]
-    )
+    folder, platforms = tmp_path_factory.mktemp("portable") / "tiny", [HOST.name, "linux-arm64"]
+    return compile_model(tiny_checkpoint, folder, targets=["cpu"], platforms=platforms, calibrate=False)
 
 
-def test_every_platform_gets_libraries_in_its_own_format(portable_artifact):
-    magic = {"linux": b"\x7fELF", "macos": b"\xcf\xfa\xed\xfe", "windows": b"MZ"}
-    libraries = portable_artifact.plan("cpu")["libraries"]
+MAGIC = {"linux": b"\x7fELF", "macos": b"\xcf\xfa\xed\xfe", "windows": b"MZ"}
+
+
+@pytest.mark.parametrize("name", PLATFORMS)
+def test_the_pool_links_in_each_platforms_format(name):
+    isa = next(isa for isa in ISAS if isa.architecture == PLATFORMS[name].architecture)
+    assert build_library({}, isa, PLATFORMS[name])[1].startswith(MAGIC[PLATFORMS[name].system])
+
+
+@pytest.mark.thorough
+def test_every_platform_gets_libraries_in_its_own_format(tiny_checkpoint, tmp_path):
+    artifact = compile_model(tiny_checkpoint, tmp_path / "tiny", targets=["cpu"], platforms=["all"], calibrate=False)
+    libraries = artifact.plan("cpu")["libraries"]
     assert [library["platform"] for library in libraries] == [name for name in PLATFORMS for _ in range(2)]
     for library in libraries:
-        code = (portable_artifact.folder / library["file"]).read_bytes()
-        assert code.startswith(magic[library["platform"].split("-")[0]])
+        assert (artifact.folder / library["file"]).read_bytes().startswith(MAGIC[library["platform"].split("-")[0]])
 
 
 def answer(command, artifact):

@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from event_loops import in_own_loop
 from servers import CHAT, COMPLETIONS, PATIENCE, as_command, request_bytes
 
 CLIENTS = 64
@@ -66,7 +67,7 @@ def test_soak(tiny_artifact, seconds, longest):
         files, memory = server.metrics()["process_open_fds"], []
         # Between the parts everything must have been given back.
         for part in range(parts := max(2, seconds // 30)):
-            asyncio.run(crowd(server.port, seconds / parts, part * CLIENTS, longest))
+            in_own_loop(crowd(server.port, seconds / parts, part * CLIENTS, longest))
             server.wait_until_idle()
             memory.append(server.metrics()["process_resident_memory_bytes"])
         server.wait_for(process_open_fds=files)

@@ -51,7 +51,8 @@ def _open(
     artifact: Artifact, name: str, threads: int | None, portable: bool, cache_mb: float | None
 ) -> tuple[Device, Plan]:
     plan = artifact.plan(name)
-    enlarge_cache(plan, cache_mb or 0)
+    if cache_mb:
+        enlarge_cache(plan, cache_mb)
     if name == "cpu":
         from kilnlm.devices.cpu import CpuDevice, choose_library
 
