@@ -134,10 +134,13 @@ def start(bench):
 
 def browser(bench):
     work, ggufs = bench.sized(Work(128, 64)), browser_ggufs(bench.name)
-    with browser_timers(models.artifact(bench.name), ggufs, bench.threads, work.prompt_tokens, work.tokens) as timers:
-        samples = bench.turns(timers)
-    yield row(f"in Chromium, prefill {work.prompt_tokens}", part(samples, "prefill"))
-    yield row(f"in Chromium, decode {work.tokens}", part(samples, "decode"))
+    # A page that is not isolated has one thread.
+    for threads in sorted({1, bench.threads}):
+        with browser_timers(models.artifact(bench.name), ggufs, threads, work.prompt_tokens, work.tokens) as timers:
+            samples = bench.turns(timers)
+        where = f"in Chromium on {threads} thread{'s' * (threads > 1)}"
+        yield row(f"{where}, prefill {work.prompt_tokens}", part(samples, "prefill"))
+        yield row(f"{where}, decode {work.tokens}", part(samples, "decode"))
 
 
 def browser_ggufs(name):

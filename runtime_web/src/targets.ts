@@ -38,6 +38,8 @@ export async function chooseTargets(options: DeviceOptions, manifest?: Manifest)
   };
   if (device !== "auto") return { devices: [await describe(device)] };
   const [gpu, wasm] = await Promise.allSettled([describe("webgpu"), describe("wasm")]);
+  // A module that the caller handed in is not passed over in silence.
+  if (options.wasm && wasm.status === "rejected") throw wasm.reason;
   if (gpu.status === "rejected") {
     if (wasm.status === "rejected") throw bothFailed(messageOf(gpu.reason), wasm.reason);
     return { devices: [wasm.value], fallback: messageOf(gpu.reason) };
