@@ -51,7 +51,7 @@ export function canSpawn(): boolean {
 }
 
 export function spawn(role: Role): Port {
-  const name = PREFIX + JSON.stringify({ role, ...scripts() });
+  const name = PREFIX + JSON.stringify({ ...scripts(), role });
   const script = new URL(scripts().runtime);
   const threads = !IN_BROWSER && nodeThreads();
   if (threads) return nodePort(new threads.Worker(script, { workerData: name, execArgv: [] }), role === "thread");

@@ -126,6 +126,13 @@ def test_a_helper_works_then_sleeps_and_ends_with_the_model(page, isolated):
     runtime.wait_until(lambda: not page.workers)
 
 
+def test_a_helper_that_the_worker_starts_serves_too(page, isolated):
+    tell = b"{ const wait = Atomics.wait; Atomics.wait = (...given) => (console.log('served'), wait(...given)) };"
+    isolated.replaced["kilnlm.js"] = tell + isolated.read("kilnlm.js")
+    with page.expect_console_message(lambda message: message.text == "served"):
+        Runtime(page, isolated, worker=True, device="wasm").load(threads=2)
+
+
 def test_the_page_gets_turns_within_a_slow_step(page, isolated):
     runtime = Runtime(page, isolated, worker=False, device="wasm").load(threads=2)
     script = """async () => {
