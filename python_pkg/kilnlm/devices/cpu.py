@@ -1,4 +1,4 @@
-"""Replays a plan on the processor: mapped weights, and one native call for each program."""
+"""Replays a plan on the processor: mapped weights, and one native call for each step."""
 
 import ctypes
 import mmap
@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -62,17 +63,20 @@ class CpuDevice:
         self.description = f"{library.name.split('-')[2]}, {self.threads} thread{'s' * (self.threads > 1)}"
         self._state = self._buffers[STATE].view(np.int32)
         self._addresses = {name: buffer.ctypes.data for name, buffer in self._buffers.items()}
-        self._tables = {
-            stage: [self._table(program["launches"]) for program in programs]
-            for stage, programs in plan["stages"].items()
-        }
+        self._stages = plan["stages"]
+        self._tables: dict[tuple[object, ...], NDArray[np.uint64]] = {}
         self._pool = _Pool(self._library, self.threads)
         self._stop = weakref.finalize(self, self._pool.stop)
 
     def submit(self, state: NDArray[np.int32], calls: Sequence[Call]) -> None:
         self._state[: len(state)] = state
-        for stage, program, rows in calls:
-            self._pool.run(self._tables[stage][program], rows)
+        # The stages of a decoding step have equally many rows, so they are one native call.
+        for rows, alike in groupby(calls, lambda call: call.rows):
+            key = tuple(call[:2] for call in alike)
+            if key not in self._tables:
+                launches = [each for stage, program in key for each in self._stages[stage][program]["launches"]]
+                self._tables[key] = self._table(launches)
+            self._pool.run(self._tables[key], rows)
 
     def run(self, state: NDArray[np.int32], launches: Sequence[Launch], rows: int) -> float:
         table = self._table(launches)
