@@ -4,14 +4,14 @@ Runs of pages are dealt out in turn to eight parts, each with a softmax of its o
 Every form does just that, whether or not it gives the parts to different threads, so all give the same bits.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from operator import add
 
 from tvm import tirx
 
 from kilnlm_compile.kernels.attention import Merge, chunk_range, score_of
-from kilnlm_compile.kernels.cpu.builder import CACHE_LINE, CpuBuilder, Memory
+from kilnlm_compile.kernels.cpu.builder import CpuBuilder, Memory
+from kilnlm_compile.kernels.cpu.page_product import PageProduct
 from kilnlm_compile.kernels.state import PAGE, Heads, State
 from kilnlm_compile.kernels.vectors import (
     HUGE,
@@ -24,7 +24,6 @@ from kilnlm_compile.kernels.vectors import (
     lane_indices,
     least,
     select,
-    splat,
     split_index,
 )
 
@@ -38,8 +37,7 @@ class Attention:
     """A unit of work is one KV head, a run of one sequence's tokens and, if `split`, one of the parts.
 
     A run stays within a block of `tokens`. There is a unit for each token, and those that start no run do nothing.
-    A run's rows are every query head of the group for every token, so each key is read once for all of them. Both
-    products hold a tile of rows by vectors in registers: scores have keys in their lanes, outputs have dimensions.
+    A run's rows are every query head of the group for every token, so each key is read once for all of them.
     """
 
     heads: Heads
@@ -75,7 +73,7 @@ class Attention:
 
     def _emit_run(self, k: CpuBuilder, unit: Expr, first: Expr, end: Expr, most_tokens: int) -> None:
         heads, state, dim = self.heads, State(k), self.heads.dim
-        cache, queries, out = k.memory("cache", "float16"), k.memory("queries", "float32"), k.memory("out", "float32")
+        queries, out = k.memory("queries", "float32"), k.memory("out", "float32")
         kv_head, own_part = map(k.let, split_index(unit, PARTS if self.split else 1))
 
         # Six rows by two vectors fill 16 registers, and twice the rows fill 32.
@@ -109,31 +107,35 @@ class Attention:
                 weights.clear(row * TALLIES, TALLIES)
                 tops[row] = -HUGE
             turns = (k.let(_pages_before(limit, part)) for limit in (first_page, end_page))
-            with k.loop(*turns) as turn, k.loop(bands) as band_index:
-                index, top_row = k.let(_page_of(turn, part)), k.let(band_index * band)
-                page = k.let(state.page(heads, table, index))
+            with k.loop(*turns) as turn:
+                index = k.let(_page_of(turn, part))
                 following = k.let(_page_of(turn + 1, part))
                 following = select(following < end_page, following, least((part + 1) * DEALT, end_page - 1))
-                ahead = k.let(
-                    heads.keys_at(state.page(heads, table, following), kv_head) - heads.keys_at(page, kv_head)
+                keys_at, next_at = (
+                    k.let(heads.keys_at(state.page(heads, table, at), kv_head)) for at in (index, following)
                 )
-                product = _Product(k, cache, band, ahead if most_tokens == 1 else None)
-                product.run(mine, top_row * dim, dim, k.let(heads.keys_at(page, kv_head)), PAGE, shares, 0, None)
+                product = PageProduct(k, band, dim, keys_at, next_at, widen=most_tokens > 1)
+                with k.loop(bands) as band_index:
+                    top_row = k.let(band_index * band)
+                    product.scores(mine, top_row * dim, shares)
 
-                with k.loop(band) as offset:
-                    row = k.let(top_row + offset)
-                    visible = k.let(state.position(locate(row)[0]) + 1 - index * PAGE)
-                    scores = k.let(score_of(k, heads, shares.load(offset * PAGE, PAGE), lane_indices(PAGE), visible))
-                    top = k.let(greatest(k.across_lanes(greatest, scores), tops[row]))
-                    share = k.let(select(scores > -HUGE, k.exp2(scores - top), 0.0))
-                    fade = k.let(k.exp2(tops[row] - top))
-                    shares.store(offset * PAGE, share)
-                    tops[row], fades[offset] = top, fade
-                    weight = weights.load(row * TALLIES, TALLIES) * fade + k.across_lanes(add, share, down_to=TALLIES)
-                    weights.store(row * TALLIES, weight)
+                    with k.loop(band) as offset:
+                        row = k.let(top_row + offset)
+                        visible = k.let(state.position(locate(row)[0]) + 1 - index * PAGE)
+                        scores = k.let(
+                            score_of(k, heads, shares.load(offset * PAGE, PAGE), lane_indices(PAGE), visible)
+                        )
+                        top = k.let(greatest(k.across_lanes(greatest, scores), tops[row]))
+                        share = k.let(select(scores > -HUGE, k.exp2(scores - top), 0.0))
+                        fade = k.let(k.exp2(tops[row] - top))
+                        shares.store(offset * PAGE, share)
+                        tops[row], fades[offset] = top, fade
+                        weight = weights.load(row * TALLIES, TALLIES) * fade + k.across_lanes(
+                            add, share, down_to=TALLIES
+                        )
+                        weights.store(row * TALLIES, weight)
 
-                values_at = k.let(heads.values_at(page, kv_head))
-                product.run(shares, 0, PAGE, values_at, dim, sums, k.let(top_row * dim), fades.__getitem__)
+                    product.add_values(shares, sums, k.let(top_row * dim), fades)
 
             with k.loop(rows) as row:
                 weight = k.across_lanes(add, weights.load(row * TALLIES, TALLIES))
@@ -198,51 +200,3 @@ class _Totals:
 
     def store(self, row: Expr, out: Memory, at: Expr) -> None:
         out.store(at, self._sums.load(row * self._dim, self._dim) * (1.0 / self._weights[row]))
-
-
-@dataclass(frozen=True)
-class _Product:
-    """`out = out * fade + left @ right` for a band of rows, where `right` is f16 in the cache."""
-
-    k: CpuBuilder
-    cache: Memory
-    rows: int
-    ahead: Expr | None
-    """How far on the next page lies, if it should be prefetched."""
-
-    def run(
-        self,
-        left: Memory,
-        left_at: Expr,
-        depth: int,
-        right_at: Expr,
-        width: int,
-        out: Memory,
-        out_at: Expr,
-        fade: Callable[[int], Expr] | None,
-    ) -> None:
-        k, lanes, rows = self.k, self.k.lanes, range(self.rows)
-        room = min(k.isa.registers * 3 // 4 // self.rows, 8)
-        vectors = max(count for count in range(1, room + 1) if width // lanes % count == 0)
-        with k.loop(width // (vectors * lanes)) as panel:
-            columns = [k.let((panel * vectors + vector) * lanes) for vector in range(vectors)]
-            tile = [
-                [
-                    k.cell(out.load(out_at + row * width + at, lanes) * fade(row)) if fade else k.zeros(lanes)
-                    for at in columns
-                ]
-                for row in rows
-            ]
-            with k.loop(depth) as step:
-                at = k.let(right_at + step * width)
-                if self.ahead is not None:
-                    for offset in range(0, vectors * lanes, CACHE_LINE // 2):
-                        self.cache.prefetch(at + self.ahead + columns[0] + offset)
-                right = [k.let(k.from_halves(self.cache.load(at + column, lanes))) for column in columns]
-                for row, cells in enumerate(tile):
-                    factor = k.let(splat(left[left_at + row * depth + step], lanes))
-                    for cell, vector in zip(cells, right, strict=True):
-                        cell.value += vector * factor
-            for row, cells in enumerate(tile):
-                for column, cell in zip(columns, cells, strict=True):
-                    out.store(out_at + row * width + column, cell.value)
