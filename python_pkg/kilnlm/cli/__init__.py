@@ -19,7 +19,7 @@ SIGPIPE = 13
 
 
 class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *given: object) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *given: object) -> None:
         from importlib.metadata import version  # It would be a sixth of every command's imports.
 
         show(f"kilnlm {version('kilnlm')}")
