@@ -29,6 +29,8 @@ from kilnlm_compile.weights import describe_weights
 
 quick = settings(max_examples=15, deadline=None, derandomize=True)
 
+pytestmark = pytest.mark.usefixtures("one_instruction_set")
+
 
 @pytest.fixture
 def text_file(tmp_path):

@@ -52,6 +52,8 @@ SPACED = (
     "{{ ' [INST] ' + m.content + ' [/INST]' if m.role == 'user' else ' ' + m.content + eos_token }}{% endfor %}"
 )
 
+pytestmark = pytest.mark.usefixtures("one_instruction_set")
+
 
 def config(**values):
     return Config(Path("config.json"), values)

@@ -13,7 +13,10 @@ from kernel_cases import bundle, table, write_bundle
 from kernel_runner import check, lacking, runs_here
 
 from kilnlm.devices.native import this_platform
-from kilnlm_compile.kernels.cpu.isa import ISAS
+from kilnlm_compile.graph import Kernel
+from kilnlm_compile.kernels.cpu.attention import Attention
+from kilnlm_compile.kernels.cpu.isa import AVX2, ISAS
+from kilnlm_compile.kernels.state import Heads
 from kilnlm_compile.pipeline import compile_model
 from kilnlm_compile.targets.cpu import build_library
 from kilnlm_compile.targets.linker import PLATFORMS
@@ -71,6 +74,12 @@ MAGIC = {"linux": b"\x7fELF", "macos": b"\xcf\xfa\xed\xfe", "windows": b"MZ"}
 def test_the_pool_links_in_each_platforms_format(name):
     isa = next(isa for isa in ISAS if isa.architecture == PLATFORMS[name].architecture)
     assert build_library({}, isa, PLATFORMS[name])[1].startswith(MAGIC[PLATFORMS[name].system])
+
+
+def test_attention_needs_no_stack_probe_on_windows():
+    forms = {"whole": Attention(Heads(32, 32, 96), 16, shared=True), "split": Attention(Heads(4, 1, 256), split=True)}
+    kernels = {name: Kernel(template, ("cache", "out", "queries", "state")) for name, template in forms.items()}
+    assert build_library(kernels, AVX2, PLATFORMS["windows-x86_64"])[1].startswith(MAGIC["windows"])
 
 
 @pytest.mark.thorough

@@ -4,6 +4,8 @@ Runs of pages are dealt out in turn to eight parts, each with a softmax of its o
 Every form does just that, whether or not it gives the parts to different threads, so all give the same bits.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import add
 
@@ -28,6 +30,8 @@ from kilnlm_compile.kernels.vectors import (
 )
 
 PARTS, DEALT = 8, 4
+# Every head is a multiple of this many dimensions.
+PIECE = 16
 # The lanes that add up a row's weight. They are as many on every processor, which then all give the same bits too.
 TALLIES = 4
 
@@ -93,8 +97,7 @@ class Attention:
 
         with k.loop(bands * band) as row:
             token, head = locate(row)
-            # Not a plain copy, which LLVM would turn into a call to `memcpy`.
-            mine.store(row * dim, greatest(queries.load((token * heads.queries + head) * dim, dim), -HUGE))
+            _copy_row(k, queries, (token * heads.queries + head) * dim, mine, row * dim, dim)
             if totals:
                 totals.clear(row)
 
@@ -143,7 +146,7 @@ class Attention:
                     totals.add(row, sums, row * dim, tops[row], weight)
                 else:
                     record = k.let(MergeParts(heads).record_at(*locate(row), part))
-                    out.store(record, sums.load(row * dim, dim))
+                    _copy_row(k, sums, row * dim, out, record, dim)
                     out.store(record + dim, join([tops[row], weight]))
 
         if totals:
@@ -193,10 +196,28 @@ class _Totals:
         k, common = self._k, self._k.let(greatest(top, self._tops[row]))
         fades = k.let(k.exp2(join([self._tops[row], top]) - common))
         old, new = k.let(lane(fades, 0)), k.let(lane(fades, 1))
-        self._sums.store(
-            row * self._dim, self._sums.load(row * self._dim, self._dim) * old + sums.load(at, self._dim) * new
-        )
+        with _pieces(self._k, row, self._dim) as (offset, own):
+            self._sums.store(own, self._sums.load(own, PIECE) * old + sums.load(at + offset, PIECE) * new)
         self._tops[row], self._weights[row] = common, self._weights[row] * old + weight * new
 
     def store(self, row: Expr, out: Memory, at: Expr) -> None:
-        out.store(at, self._sums.load(row * self._dim, self._dim) * (1.0 / self._weights[row]))
+        scale = self._k.let(1.0 / self._weights[row])
+        with _pieces(self._k, row, self._dim) as (offset, own):
+            out.store(at + offset, self._sums.load(own, PIECE) * scale)
+
+
+@contextmanager
+def _pieces(k: CpuBuilder, row: Expr, dim: int) -> Iterator[tuple[Expr, Expr]]:
+    """Where each piece of a row lies in it, and among all rows.
+
+    LLVM cannot see that the count is constant. It would unroll the loop and keep whole rows on the stack, past the
+    one page that Windows allows without a helper.
+    """
+    with k.loop(dim // PIECE + (k.first_row >> 31)) as piece:
+        yield piece * PIECE, k.let(row * dim + piece * PIECE)
+
+
+def _copy_row(k: CpuBuilder, source: Memory, source_at: Expr, out: Memory, out_at: Expr, dim: int) -> None:
+    with _pieces(k, 0, dim) as (offset, _):
+        # Not a plain copy, which LLVM would turn into a call to `memcpy`.
+        out.store(out_at + offset, greatest(source.load(source_at + offset, PIECE), -HUGE))
