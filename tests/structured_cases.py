@@ -9,7 +9,8 @@ from jsonschema import Draft202012Validator
 from tokenizers import Tokenizer
 
 from kilnlm import KilnError
-from kilnlm.generation import Generator, join_chunks
+from kilnlm.generation import Generator
+from kilnlm.reply import join_chunks
 from kilnlm.sampling import Draw
 from text_cases import ROOT
 

@@ -8,7 +8,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from kilnlm import KilnError
-from kilnlm.generation import Generator, join_chunks
+from kilnlm.generation import Generator
+from kilnlm.reply import join_chunks
 from text_cases import CONFORMANCE, chunks_of, spell, toy_files
 
 CASES = [

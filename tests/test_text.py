@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 
 from kilnlm import KilnError
-from kilnlm.generation import join_chunks
+from kilnlm.reply import join_chunks
 from kilnlm.text import StopStrings, TextStream
 from kilnlm.tokenizer import Tokenizer
 from kilnlm.vocabulary import Vocabulary

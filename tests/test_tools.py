@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer
 
 import kilnlm
-from kilnlm.generation import join_chunks
+from kilnlm.reply import join_chunks
 from kilnlm_compile.tokenizer import export_tokenizer
 from structured_cases import MESSAGES, held_to, in_node, in_python, request, tool, validate
 from text_cases import FORMATS, manifest_of, published, spell, toy_files

@@ -14,7 +14,7 @@ from kilnlm.artifact import Manifest
 from kilnlm.errors import ContextLengthError, KilnError
 from kilnlm.messages import Message, check_messages
 from kilnlm.options import GenerateOptions, Settings, in_range, resolve_options
-from kilnlm.reply import Chunk, Reply, join_chunks
+from kilnlm.reply import Reply
 from kilnlm.sampling import Draw, Request
 from kilnlm.structured.calls import HERMES, MISTRAL, CallFormat, CallParser
 from kilnlm.structured.prompt import as_plain_text, complete_tools, has_calls, native_format, with_short_ids
@@ -25,8 +25,6 @@ from kilnlm.vocabulary import Logprobs, Vocabulary
 if TYPE_CHECKING:
     from kilnlm.structured.grammar import Grammars
     from kilnlm.template import ChatTemplate, Templates
-
-__all__ = ["Chunk", "Generator", "Reply", "ReplyOptions", "TokenIds", "join_chunks"]
 
 TokenIds = Sequence[int] | NDArray[np.integer]
 

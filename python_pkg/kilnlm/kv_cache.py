@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from kilnlm.pages import Found, Pool
-from kilnlm.plan import PAGE_BITS, Plan
+from kilnlm.plan import PAGE_BITS, Buffer, Plan
 
 
 def enlarge_cache(plan: Plan, megabytes: float) -> None:
     """A plan comes with room for one context. No kernel depends on that, so its buffers can grow before the load."""
-    buffers, limits = [buffer for buffer in plan["buffers"].values() if "page_bytes" in buffer], plan["state"]
+    buffers, limits = _caches(plan), plan["state"]
     contexts = min(max(megabytes * 10**6 / sum(buffer["bytes"] for buffer in buffers), 1), limits["max_outputs"])
     for buffer in buffers:
         pages = min(int(buffer["bytes"] // buffer["page_bytes"] * contexts), limits["max_pages"])
@@ -23,7 +23,7 @@ def enlarge_cache(plan: Plan, megabytes: float) -> None:
 
 
 def is_enlarged(plan: Plan) -> bool:
-    limits, buffers = plan["state"], (buffer for buffer in plan["buffers"].values() if "page_bytes" in buffer)
+    limits, buffers = plan["state"], _caches(plan)
     return any(
         each["bytes"] > each["page_bytes"] * limits["window_pages" if each["sliding"] else "pages"] for each in buffers
     )
@@ -54,8 +54,7 @@ class KvCache:
         """`copy_page` takes two entries of a page table, the source first."""
         limits, self.copy_page = plan["state"], copy_page
         self.page_size, self.table_size = limits["page_size"], limits["pages"]
-        buffers = (buffer for buffer in plan["buffers"].values() if "page_bytes" in buffer)
-        sizes = {buffer.get("sliding", False): buffer["bytes"] // buffer["page_bytes"] for buffer in buffers}
+        sizes = {buffer["sliding"]: buffer["bytes"] // buffer["page_bytes"] for buffer in _caches(plan)}
         self.kinds = [
             Layers(Pool(size), limits["window"], limits["window_pages"], 1)
             if sliding
@@ -175,6 +174,10 @@ class Lease:
     def _append(self, span: Span, page: int) -> None:
         self._halves[span.first + len(span.pages), span.kind.half] = page
         span.pages.append(page)
+
+
+def _caches(plan: Plan) -> list[Buffer]:
+    return [buffer for buffer in plan["buffers"].values() if "page_bytes" in buffer]
 
 
 def _next_key(key: bytes, tokens: list[int]) -> bytes:

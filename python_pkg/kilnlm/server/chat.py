@@ -2,8 +2,8 @@
 
 import asyncio
 
-from kilnlm.generation import Chunk
 from kilnlm.model import Model
+from kilnlm.reply import Chunk
 from kilnlm.server.errors import Json, invalid
 from kilnlm.server.order import Choice, Order
 from kilnlm.stream import Stream

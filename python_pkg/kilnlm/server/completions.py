@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from kilnlm.generation import Chunk, Reply
 from kilnlm.model import Model
 from kilnlm.plan import MAX_TOP_LOGPROBS
+from kilnlm.reply import Chunk, Reply
 from kilnlm.sampling import Draw
 from kilnlm.server.errors import Json, invalid
 from kilnlm.server.order import Choice, Order, together

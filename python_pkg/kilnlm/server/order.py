@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Iterable
 from typing import Any, ClassVar
 
-from kilnlm.generation import Chunk, Reply
 from kilnlm.model import Model
+from kilnlm.reply import Chunk, Reply
 from kilnlm.server.errors import Json
 from kilnlm.server.parameters import Parameters
 from kilnlm.stream import Stream

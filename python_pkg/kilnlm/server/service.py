@@ -11,8 +11,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kilnlm.errors import KilnError
-from kilnlm.generation import Chunk, join_chunks
 from kilnlm.model import Model
+from kilnlm.reply import Chunk, join_chunks
 from kilnlm.server.body import read_body
 from kilnlm.server.errors import ApiError, Json, encode, failure, invalid, refusal
 from kilnlm.server.metrics import Metrics
