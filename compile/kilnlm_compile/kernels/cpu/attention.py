@@ -4,36 +4,18 @@ Runs of pages are dealt out in turn to eight parts, each with a softmax of its o
 Every form does just that, whether or not it gives the parts to different threads, so all give the same bits.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from operator import add
 
 from tvm import tirx
 
-from kilnlm_compile.kernels.attention import Merge, chunk_range, score_of
-from kilnlm_compile.kernels.cpu.builder import CpuBuilder, Memory
+from kilnlm_compile.kernels.attention import Merge, chunk_range
+from kilnlm_compile.kernels.cpu.builder import CpuBuilder
 from kilnlm_compile.kernels.cpu.page_product import PageProduct
+from kilnlm_compile.kernels.cpu.softmax import Softmax, Totals, copy_row
 from kilnlm_compile.kernels.state import PAGE, Heads, State
-from kilnlm_compile.kernels.vectors import (
-    HUGE,
-    Expr,
-    ceil_div,
-    clamp,
-    greatest,
-    join,
-    lane,
-    lane_indices,
-    least,
-    select,
-    split_index,
-)
+from kilnlm_compile.kernels.vectors import Expr, bitcast, ceil_div, clamp, greatest, join, least, select, split_index
 
 PARTS, DEALT = 8, 4
-# Every head is a multiple of this many dimensions.
-PIECE = 16
-# The lanes that add up a row's weight. They are as many on every processor, which then all give the same bits too.
-TALLIES = 4
 
 
 @dataclass(frozen=True)
@@ -76,83 +58,77 @@ class Attention:
                 self._emit_run(k, unit, first, end.value, self.tokens)
 
     def _emit_run(self, k: CpuBuilder, unit: Expr, first: Expr, end: Expr, most_tokens: int) -> None:
-        heads, state, dim = self.heads, State(k), self.heads.dim
-        queries, out = k.memory("queries", "float32"), k.memory("out", "float32")
-        kv_head, own_part = map(k.let, split_index(unit, PARTS if self.split else 1))
+        kv_head, part = map(k.let, split_index(unit, PARTS if self.split else 1))
+        run = _Run(k, self.heads, kv_head, first, end, most_tokens)
+        if self.split:
+            run.store_part(part)
+        else:
+            run.store_whole()
 
-        # Six rows by two vectors fill 16 registers, and twice the rows fill 32.
-        most_rows, tallest = most_tokens * heads.group, k.isa.registers * 3 // 8
-        band = -(-most_rows // -(-most_rows // tallest))
-        capacity = -(-most_rows // band) * band
-        rows = k.let((end - first) * heads.group)
-        bands = k.let(ceil_div(rows, band))
-        mine, sums, shares = k.scratch(capacity * dim), k.scratch(capacity * dim), k.scratch(band * PAGE)
-        tops, fades, weights = k.scratch(capacity), k.scratch(band), k.scratch(capacity * TALLIES)
-        totals = None if self.split else _Totals(k, capacity, dim)
 
-        def locate(row: Expr) -> tuple[Expr, Expr]:
-            """A row's token and head. Rows that only pad a band repeat the last."""
-            token, member = split_index(k.let(least(row, rows - 1)), heads.group)
-            return k.let(first + token), k.let(kv_head * heads.group + member)
+class _Run:
+    def __init__(self, k: CpuBuilder, heads: Heads, kv_head: Expr, first: Expr, end: Expr, most_tokens: int) -> None:
+        self._k, self._heads, self._state, self._kv_head, self._first = k, heads, State(k), kv_head, first
+        self._product = product = PageProduct(k, heads, most_tokens * heads.group)
+        self._softmax, self._shares = Softmax(k, heads, product.capacity), k.scratch(product.band * PAGE)
+        self._rows = k.let((end - first) * heads.group)
+        self._bands = k.let(ceil_div(self._rows, product.band))
+        self._table, length = k.let(self._state.page_table(first)), k.let(self._state.position(end - 1) + 1)
+        self._pages = chunk_range(k, heads, length, PAGE, tokens=most_tokens)
+        self._parts = k.let(_parts_for(length))
+        self._lengths = k.scratch(product.capacity)
+        with k.loop(self._bands * product.band) as row:
+            token, head = self._locate(row)
+            self._lengths[row] = bitcast("float32", self._state.position(token) + 1)
+            product.load_query(row, k.memory("queries", "float32"), (token * heads.queries + head) * heads.dim)
 
-        with k.loop(bands * band) as row:
-            token, head = locate(row)
-            _copy_row(k, queries, (token * heads.queries + head) * dim, mine, row * dim, dim)
-            if totals:
-                totals.clear(row)
+    def store_part(self, part: Expr) -> None:
+        k, dim, out = self._k, self._heads.dim, self._k.memory("out", "float32")
+        with k.when(part < self._parts):
+            self._attend(part)
+            with k.loop(self._rows) as row:
+                record = k.let(MergeParts(self._heads).record_at(*self._locate(row), part))
+                copy_row(k, self._softmax.sums, row * dim, out, record, dim)
+                out.store(record + dim, join(self._softmax.summary(row)))
 
-        table, length = k.let(state.page_table(first)), k.let(state.position(end - 1) + 1)
-        first_page, end_page = chunk_range(k, heads, length, PAGE, tokens=most_tokens)
-        parts = k.let(_parts_for(length))
-        with k.loop(own_part, least(own_part + 1, parts)) if self.split else k.loop(parts) as part:
-            with k.loop(bands * band) as row:
-                sums.clear(row * dim, dim)
-                weights.clear(row * TALLIES, TALLIES)
-                tops[row] = -HUGE
-            turns = (k.let(_pages_before(limit, part)) for limit in (first_page, end_page))
-            with k.loop(*turns) as turn:
-                index = k.let(_page_of(turn, part))
-                following = k.let(_page_of(turn + 1, part))
-                following = select(following < end_page, following, least((part + 1) * DEALT, end_page - 1))
-                keys_at, next_at = (
-                    k.let(heads.keys_at(state.page(heads, table, at), kv_head)) for at in (index, following)
-                )
-                product = PageProduct(k, band, dim, keys_at, next_at, widen=most_tokens > 1)
-                with k.loop(bands) as band_index:
-                    top_row = k.let(band_index * band)
-                    product.scores(mine, top_row * dim, shares)
+    def store_whole(self) -> None:
+        k, heads, totals = self._k, self._heads, Totals(self._k, self._product.capacity, self._heads.dim)
+        with k.loop(self._rows) as row:
+            totals.clear(row)
+        with k.loop(self._parts) as part:
+            self._attend(part)
+            with k.loop(self._rows) as row:
+                totals.add(row, self._softmax.sums, row * heads.dim, *self._softmax.summary(row))
+        with k.loop(self._rows) as row:
+            token, head = self._locate(row)
+            totals.store(row, k.memory("out", "float32"), (token * heads.queries + head) * heads.dim)
 
-                    with k.loop(band) as offset:
-                        row = k.let(top_row + offset)
-                        visible = k.let(state.position(locate(row)[0]) + 1 - index * PAGE)
-                        scores = k.let(
-                            score_of(k, heads, shares.load(offset * PAGE, PAGE), lane_indices(PAGE), visible)
-                        )
-                        top = k.let(greatest(k.across_lanes(greatest, scores), tops[row]))
-                        share = k.let(select(scores > -HUGE, k.exp2(scores - top), 0.0))
-                        fade = k.let(k.exp2(tops[row] - top))
-                        shares.store(offset * PAGE, share)
-                        tops[row], fades[offset] = top, fade
-                        weight = weights.load(row * TALLIES, TALLIES) * fade + k.across_lanes(
-                            add, share, down_to=TALLIES
-                        )
-                        weights.store(row * TALLIES, weight)
+    def _attend(self, part: Expr) -> None:
+        k, end_page = self._k, self._pages[1]
+        with k.loop(self._bands * self._product.band) as row:
+            self._softmax.clear(row)
+        with k.loop(*(k.let(_pages_before(limit, part)) for limit in self._pages)) as turn:
+            index, following = k.let(_page_of(turn, part)), k.let(_page_of(turn + 1, part))
+            following = select(following < end_page, following, least((part + 1) * DEALT, end_page - 1))
+            page, next_page = (self._state.page(self._heads, self._table, at) for at in (index, following))
+            self._product.open(page, next_page, self._kv_head)
+            with k.loop(self._bands) as band:
+                self._attend_page(k.let(band * self._product.band), index)
 
-                    product.add_values(shares, sums, k.let(top_row * dim), fades)
+    def _attend_page(self, top_row: Expr, index: Expr) -> None:
+        k = self._k
+        self._product.scores(top_row, self._shares)
+        with k.loop(self._product.band) as offset:
+            row = k.let(top_row + offset)
+            visible = k.let(bitcast("int32", self._lengths[row]) - index * PAGE)
+            self._softmax.weigh(row, self._shares, k.let(offset * PAGE), visible)
+        self._product.add_values(self._shares, self._softmax.sums, top_row)
 
-            with k.loop(rows) as row:
-                weight = k.across_lanes(add, weights.load(row * TALLIES, TALLIES))
-                if totals:
-                    totals.add(row, sums, row * dim, tops[row], weight)
-                else:
-                    record = k.let(MergeParts(heads).record_at(*locate(row), part))
-                    _copy_row(k, sums, row * dim, out, record, dim)
-                    out.store(record + dim, join([tops[row], weight]))
-
-        if totals:
-            with k.loop(rows) as row:
-                token, head = locate(row)
-                totals.store(row, out, (token * heads.queries + head) * dim)
+    def _locate(self, row: Expr) -> tuple[Expr, Expr]:
+        """A row's token and head. Rows that only pad a band repeat the last."""
+        k, group = self._k, self._heads.group
+        token, member = split_index(k.let(least(row, self._rows - 1)), group)
+        return k.let(self._first + token), k.let(self._kv_head * group + member)
 
 
 def _parts_for(length: Expr) -> Expr:
@@ -173,51 +149,9 @@ class MergeParts(Merge):
     splits: int = PARTS
 
     def emit(self, k: CpuBuilder) -> None:  # type: ignore[override]
-        partial, dim, totals = k.memory("partial", "float32"), self.heads.dim, _Totals(k, 1, self.heads.dim)
+        partial, dim, totals = k.memory("partial", "float32"), self.heads.dim, Totals(k, 1, self.heads.dim)
         totals.clear(0)
         with k.loop(_parts_for(State(k).position(k.block) + 1)) as part:
             record = k.let(self.record_at(k.block, k.group, part))
             totals.add(0, partial, record, partial[record + dim], partial[record + dim + 1])
         totals.store(0, k.memory("out", "float32"), (k.block * self.heads.queries + k.group) * dim)
-
-
-class _Totals:
-    """For each row, the parts that have been folded together. One that saw no key changes nothing."""
-
-    def __init__(self, k: CpuBuilder, rows: int, dim: int) -> None:
-        self._k, self._dim = k, dim
-        self._sums, self._tops, self._weights = k.scratch(rows * dim), k.scratch(rows), k.scratch(rows)
-
-    def clear(self, row: Expr) -> None:
-        self._sums.clear(row * self._dim, self._dim)
-        self._tops[row], self._weights[row] = -HUGE, -0.0
-
-    def add(self, row: Expr, sums: Memory, at: Expr, top: Expr, weight: Expr) -> None:
-        k, common = self._k, self._k.let(greatest(top, self._tops[row]))
-        fades = k.let(k.exp2(join([self._tops[row], top]) - common))
-        old, new = k.let(lane(fades, 0)), k.let(lane(fades, 1))
-        with _pieces(self._k, row, self._dim) as (offset, own):
-            self._sums.store(own, self._sums.load(own, PIECE) * old + sums.load(at + offset, PIECE) * new)
-        self._tops[row], self._weights[row] = common, self._weights[row] * old + weight * new
-
-    def store(self, row: Expr, out: Memory, at: Expr) -> None:
-        scale = self._k.let(1.0 / self._weights[row])
-        with _pieces(self._k, row, self._dim) as (offset, own):
-            out.store(at + offset, self._sums.load(own, PIECE) * scale)
-
-
-@contextmanager
-def _pieces(k: CpuBuilder, row: Expr, dim: int) -> Iterator[tuple[Expr, Expr]]:
-    """Where each piece of a row lies in it, and among all rows.
-
-    LLVM cannot see that the count is constant. It would unroll the loop and keep whole rows on the stack, past the
-    one page that Windows allows without a helper.
-    """
-    with k.loop(dim // PIECE + (k.first_row >> 31)) as piece:
-        yield piece * PIECE, k.let(row * dim + piece * PIECE)
-
-
-def _copy_row(k: CpuBuilder, source: Memory, source_at: Expr, out: Memory, out_at: Expr, dim: int) -> None:
-    with _pieces(k, 0, dim) as (offset, _):
-        # Not a plain copy, which LLVM would turn into a call to `memcpy`.
-        out.store(out_at + offset, greatest(source.load(source_at + offset, PIECE), -HUGE))

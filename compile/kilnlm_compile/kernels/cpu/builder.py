@@ -105,6 +105,10 @@ class CpuBuilder(Builder):
             raise KilnError("This model has too many query heads for each KV head: the CPU kernels cannot hold them.")
         return self.memory_type(self, self._scratch, start=start)
 
+    def opaque(self, value: int) -> Expr:
+        """An int32 that LLVM cannot see to be constant."""
+        return self.first_row >> 31 ^ value
+
     def spread(self, items: int) -> AbstractContextManager[Expr]:
         return self.loop(items)
 

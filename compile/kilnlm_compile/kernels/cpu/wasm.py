@@ -62,8 +62,8 @@ class WasmBuilder(CpuBuilder):
         return bitcast("float16", convert("uint16", halves))
 
     def _held(self, bits: int, lanes: int) -> Expr:
-        """A constant that LLVM cannot see through. It would otherwise build it anew in each round of a loop."""
-        return splat(self.first_row >> 31 ^ bits, lanes)
+        """LLVM would build a constant that it can see anew in each round of a loop."""
+        return splat(self.opaque(bits), lanes)
 
 
 def _fused(body: Any) -> Any:
