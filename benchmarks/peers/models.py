@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from llama_build import BUILD, program, run, source
 
+from kilnlm.artifact import Artifact
 from kilnlm.user_cache import digest
 
 ROOT = BUILD.parents[1]
@@ -14,8 +15,11 @@ HUB_IDS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "
 SHAPES = {
     "1B": ((128256, 2048, 8192, 16, 32, 8, 64, True), "llama-bpe"),
     "phi3": ((32064, 3072, 8192, 32, 32, 32, 96, False), "phi-3"),
+    "phi3-8": ((32064, 3072, 8192, 8, 32, 32, 96, False), "phi-3"),
 }
 TITLES = {"135M": "SmolLM2-135M", "360M": "SmolLM2-360M", "1B": "Llama-3.2-1B shapes", "phi3": "Phi-3-mini shapes"}
+TITLES["phi3-8"] = "Phi-3-mini, 8 layers"
+DRAFTS = {"360M": "135M"}
 # Room for the longest prompt and a token.
 CONTEXT = 4096 + 256
 
@@ -44,6 +48,16 @@ def gguf(name, kind):
             run(sys.executable, source() / "convert_hf_to_gguf.py", folder, "--outtype", kind, "--outfile", partial)
         else:
             run(program("llama-quantize"), gguf(name, "f16"), partial, kind)
+    return path
+
+
+def trial_gguf(name):
+    """An eighth of the layers, which is enough to tell llama.cpp's better setting."""
+    if not (path := BUILD / f"{name}-trial.gguf").exists():
+        layers = Artifact.open(artifact(name)).manifest["spec"]["layers"]
+        dropped = ",".join(map(str, range(-(-layers // 8), layers)))
+        with _whole(path) as partial:
+            run(program("llama-quantize"), "--prune-layers", dropped, gguf(name, "q4_0"), partial, "copy")
     return path
 
 

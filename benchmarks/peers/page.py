@@ -10,8 +10,8 @@ from kilnlm.bench.turns import describe
 START, END = "<!-- make bench: start -->", "<!-- make bench: end -->"
 CHART = "performance.svg"
 HEADER = "| Model | Work | kilnlm | Peer | Its result | Ratio | Bandwidth | Rounds |\n|---|---|---|---|---|---|---|---|"
-COLOURS = dict(zip(TITLES, ("#b8421b", "#d99a1e", "#2a7f9e", "#55636e"), strict=True))
-LEFT, WIDTH, LINE = 240, 400, 20
+COLOURS = dict(zip(TITLES, ("#b8421b", "#d99a1e", "#2a7f9e", "#55636e", "#9aa5ad"), strict=True))
+LEFT, WIDTH, LINE = 270, 410, 20
 
 
 def table_line(model, row):
@@ -48,7 +48,7 @@ def chart(rows):
         parts += text(LEFT - 12, y(work), work, "end"), f'<path d="M{LEFT} {y(work)}h{WIDTH}" stroke="#eee"/>'
     parts += [dot(x(power), y(row["work"]), model) for (model, row), power in zip(rows, powers, strict=True)]
     for index, model in enumerate(dict.fromkeys(model for model, _ in rows)):
-        parts += dot(30 + 160 * index, 14, model), text(40 + 160 * index, 14, TITLES[model], "start")
+        parts += dot(14 + 140 * index, 14, model), text(24 + 140 * index, 14, TITLES[model], "start")
     size = f'width="{LEFT + WIDTH + 24}" height="{bottom + 14}" font-family="sans-serif" font-size="12"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"])
 

@@ -1,7 +1,6 @@
 """The comparisons. Each takes a `Bench`, and yields rows of the table."""
 
 import sys
-from contextlib import closing
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from functools import partial
@@ -23,6 +22,7 @@ STORY = "Write a long story about a lighthouse keeper who finds a letter."
 # The share of a reply that must match the passage. Small models add a comma here and there.
 FAITHFUL = 0.8
 SPEED = "tok/s"
+TRIAL_SECONDS = 5
 # llama.cpp rearranges Q4_0 weights as it loads them. Without that it is slower, but may start sooner or take less room.
 LOADING = {"llama.cpp": [], "llama.cpp, no repacking": ["--no-repack"]}
 
@@ -39,8 +39,8 @@ class Bench:
     flash_attention: dict[str, str]
     """llama.cpp's better setting for each kind of work, as far as it is known."""
 
-    def load(self, speculate=False):
-        return kilnlm.load(models.artifact(self.name), "cpu", self.threads, speculate=speculate)
+    def load(self, speculate=False, draft=None):
+        return kilnlm.load(models.artifact(self.name), "cpu", self.threads, speculate=speculate, draft=draft)
 
     def turns(self, rivals):
         return take_turns(rivals, self.rounds, self.seconds)
@@ -53,8 +53,10 @@ class Bench:
 
     def llama_timer(self, work):
         if (kind := str(work)) not in self.flash_attention:
-            trial = replace(work, prompt_tokens=min(work.prompt_tokens, 1024), tokens=min(work.tokens, 32))
-            self.flash_attention[kind] = max(FLASH_ATTENTION, key=partial(self.llama().speed, trial))
+            short = replace(self.llama(), gguf=models.trial_gguf(self.name))
+            rivals = {each: partial(short.speed, work, each) for each in FLASH_ATTENTION}
+            speeds = take_turns(rivals, self.rounds, TRIAL_SECONDS)
+            self.flash_attention[kind] = max(speeds, key=lambda each: max(speeds[each]))
         return self.llama().timers(work, [self.flash_attention[kind]])
 
     def share(self, model, work):
@@ -84,7 +86,7 @@ def api(work, bench):
 
 
 def batch(bench):
-    work = bench.sized(Work(16, 128, 8))
+    work = bench.sized(Work(16, 64, 8))
     with bench.load() as model, server(model.artifact.folder, bench.threads) as port:
         request = partial(http_speed, port, work.prompts(model.engine.vocab_size))
         request(2)
@@ -95,26 +97,33 @@ def batch(bench):
         yield row(f"decode {work.tokens}, {work.sequences} sequences{suffix}", pair, share=share)
 
 
-def speculation(bench):
-    """Against our own plain decoding, which writes the same text."""
+def quotation(bench):
+    """Against llama.cpp's plain decoding at the same depth."""
     tokens = 128 // bench.shrink
-    with closing(bench.load(speculate=True)) as guessing, closing(bench.load()) as plain:
+    with bench.load(speculate=True) as model:
         ask = [{"role": "user", "content": f"Copy this text word for word.\n\n{PASSAGE}"}]
         # A small model needs its reply started for it.
-        passage = plain.tokenizer.encode(PASSAGE)
-        quote = plain.template.encode(ask) + passage[:8]
-        story = plain.template.encode([{"role": "user", "content": STORY}])
-        # Greedy text soon repeats itself, which is no test of missed guesses.
-        cases = {"other text": (story, greedy(tokens) | {"temperature": 0.8, "seed": 0})}
-        [reply] = plain.batch([plain.generate(quote, **greedy(tokens))])
-        if SequenceMatcher(None, list(reply.token_ids), passage[8:][:tokens], autojunk=False).ratio() >= FAITHFUL:
-            cases = {"a quotation": (quote, greedy(tokens))} | cases
-        else:
+        passage = model.tokenizer.encode(PASSAGE)
+        prompt = model.template.encode(ask) + passage[:8]
+        [reply] = model.batch([model.generate(prompt, **greedy(tokens))])
+        if SequenceMatcher(None, list(reply.token_ids), passage[8:][:tokens], autojunk=False).ratio() < FAITHFUL:
             print(f"{bench.name} did not quote the passage, so that row is left out: {reply.text!r}", file=sys.stderr)
-        for title, (prompt, options) in cases.items():
-            rivals = {"kilnlm": guessing, "kilnlm, no speculation": plain}
-            samples = bench.turns({name: decode_timer(model, [prompt], options) for name, model in rivals.items()})
-            yield row(f"speculate {tokens} of {title}", samples)
+            return
+        ours = {"kilnlm": decode_timer(model, [prompt], greedy(tokens))}
+        samples = bench.turns(ours | bench.llama_timer(Work(len(prompt), tokens)))
+    yield row(f"speculate {tokens} of a quotation", samples)
+
+
+def story(bench, drafted=False):
+    """Against our own plain decoding, which writes the same text."""
+    tokens, draft = 128 // bench.shrink, models.DRAFTS[bench.name] if drafted else None
+    # Greedy text soon repeats itself, which is no test of missed guesses.
+    options = greedy(tokens) | {"temperature": 0.8, "seed": 0}
+    with bench.load(True, draft and models.artifact(draft)) as guessing, bench.load() as plain:
+        prompt = plain.template.encode([{"role": "user", "content": STORY}])
+        rivals = {"kilnlm": guessing, "kilnlm, no speculation": plain}
+        samples = bench.turns({name: decode_timer(model, [prompt], options) for name, model in rivals.items()})
+    yield row(f"speculate {tokens} of other text" + f", {draft} drafting" * drafted, samples)
 
 
 def start(bench):
@@ -153,9 +162,19 @@ ROWS = {
     "decode": partial(api, Work(1, 128)),
     "deep": partial(api, Work(2048, 64)),
     "batch": batch,
-    "speculation": speculation,
+    "quotation": quotation,
+    "story": story,
+    "draft": partial(story, drafted=True),
     "start": start,
     "browser": browser,
 }
+WITHOUT_PEER = {"story", "draft"}
 # Random weights cannot quote, and a page would take too long over their sizes.
-REAL_MODELS_ONLY = "speculation", "browser"
+MODELS_OF = dict.fromkeys(("quotation", "story", "browser"), models.HUB_IDS) | {"draft": models.DRAFTS}
+# On two cores, llama.cpp would take half an hour over these prompts with all of Phi-3's layers.
+LONG_ROWS = "long", "deep"
+
+
+def is_timed(name, comparison):
+    unwanted = "phi3" if comparison in LONG_ROWS else "phi3-8"
+    return name != unwanted and name in MODELS_OF.get(comparison, models.TITLES)
