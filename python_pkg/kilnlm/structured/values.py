@@ -20,15 +20,14 @@ def plain_copy(value: Any, where: str) -> Any:
         level = [item for items in nested for item in items] if count <= MAX_CHARACTERS else []
     if nested:
         raise KilnError(f"{where} is nested more than {MAX_NESTING} deep.")
+    too_long = KilnError(f"{where} is longer than {MAX_CHARACTERS} characters.")
+    if count > MAX_CHARACTERS:
+        raise too_long
     try:
-        text = (
-            json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-            if count <= MAX_CHARACTERS
-            else ""
-        )
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
         text.encode()
     except (TypeError, ValueError) as error:
         raise KilnError(f"{where} is not JSON: {error}.") from error
-    if not 0 < len(text) <= MAX_CHARACTERS:
-        raise KilnError(f"{where} is longer than {MAX_CHARACTERS} characters.")
+    if len(text) > MAX_CHARACTERS:
+        raise too_long
     return json.loads(text)
