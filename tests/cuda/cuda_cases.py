@@ -9,8 +9,9 @@ from kernel_table import ATTENTIONS, OTHERS, PRODUCTS, attention, product
 from kilnlm_compile.formats import Q4
 from kilnlm_compile.graph import Resources
 from kilnlm_compile.kernels.cuda.attention import TensorDecodeAttention, TensorPrefillAttention, suits_tensor_cores
-from kilnlm_compile.kernels.cuda.matmul import Pack, TensorMatMul
+from kilnlm_compile.kernels.cuda.matmul import TensorMatMul
 from kilnlm_compile.kernels.cuda.matvec import TensorMatVec
+from kilnlm_compile.kernels.cuda.pack import Pack
 from kilnlm_compile.kernels.epilogues import Store, SwiGlu
 from kilnlm_compile.kernels.state import Heads
 from kilnlm_compile.operators import Bounds

@@ -10,8 +10,9 @@ from kilnlm_compile.kernels.builder import Template
 from kilnlm_compile.kernels.cuda.attention import TensorDecodeAttention, TensorPrefillAttention, suits_tensor_cores
 from kilnlm_compile.kernels.cuda.builder import MAX_REGISTERS, CudaBuilder
 from kilnlm_compile.kernels.cuda.fragments import TEAMS
-from kilnlm_compile.kernels.cuda.matmul import Pack, TensorMatMul
+from kilnlm_compile.kernels.cuda.matmul import TensorMatMul
 from kilnlm_compile.kernels.cuda.matvec import TensorMatVec
+from kilnlm_compile.kernels.cuda.pack import Pack
 from kilnlm_compile.kernels.cuda.source import cuda_source
 from kilnlm_compile.kernels.gpu.builder import THREADS
 from kilnlm_compile.kernels.sampler import Sample

@@ -6,10 +6,11 @@ from functools import partial
 from kilnlm.plan import F16, LARGE_WORKGROUPS, PACKED_DOT, SUBGROUPS
 from kilnlm_compile.kernels.builder import Template
 from kilnlm_compile.kernels.gpu.attention import DecodeAttention, PrefillAttention
-from kilnlm_compile.kernels.gpu.matmul import MatMul, Transform
+from kilnlm_compile.kernels.gpu.matmul import MatMul
 from kilnlm_compile.kernels.gpu.matvec import MatVec
 from kilnlm_compile.kernels.gpu.packed_matmul import Pack, PackedMatMul
 from kilnlm_compile.kernels.gpu.quad_matvec import PackedMatVec, QuadMatVec
+from kilnlm_compile.kernels.gpu.transform import Transform
 from kilnlm_compile.kernels.linear import Linear
 from kilnlm_compile.kernels.state import Heads
 from kilnlm_compile.operators import Bounds

@@ -14,6 +14,7 @@ from kilnlm_compile.kernels.gpu.builder import GpuBuilder
 from kilnlm_compile.kernels.vectors import (
     Combine,
     Expr,
+    greatest,
     join,
     lane,
     lanes_of,
@@ -124,6 +125,9 @@ class CudaBuilder(GpuBuilder):
     def dot(self, a: Expr, b: Expr) -> Expr:
         product = self.let(a * b)
         return total(lane(product, index) for index in range(lanes_of(product)))
+
+    def abs(self, value: Expr) -> Expr:
+        return greatest(value, 0.0 - value)
 
     def unpack_halves(self, word: Expr) -> Expr:
         return self.call("float32x2", "unpack_halves", word)

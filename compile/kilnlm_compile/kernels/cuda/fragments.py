@@ -8,8 +8,9 @@ product does not care about the order of its columns, so the input is arranged t
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from kilnlm_compile.formats import CHUNKS, F16, Q4, TILE, Format, padded
-from kilnlm_compile.kernels.builder import Cell
 from kilnlm_compile.kernels.cuda.builder import CudaBuilder
 from kilnlm_compile.kernels.linear import Input, Linear, chunk_codes, shared_hadamard, words_of_chunk
 from kilnlm_compile.kernels.vectors import Expr, join, lane, least, select, unsigned
@@ -17,8 +18,6 @@ from kilnlm_compile.kernels.vectors import Expr, join, lane, least, select, unsi
 STRIP = 2 * TILE
 TEAMS = 8
 BOTH_HALVES = 0x10001
-# The least peak that an input is divided by.
-TINY = 1e-30
 
 
 @dataclass(frozen=True)
@@ -68,6 +67,27 @@ class Strip:
             [codes, [code >> unsigned(8) for code in codes]], (2**format.bits - 1 << shift) * BOTH_HALVES, shift
         )
 
+    def dequantize(self, loaded: Sequence[Expr]) -> list[list[list[Expr]]]:
+        """For each half, the two left operands, from a group's codes and then its scales."""
+        k = self._k
+        if not self._format.scaled:
+            loaded = [k.let(vector) for vector in loaded]
+            return [row_pairs(self.unpack(loaded, half).pairs) for half in (0, 1)]
+        words = [lane(loaded[-1], row // 2) for row in range(4)]
+        scales = [k.interleave_halves(word, word, row % 2) for row, word in enumerate(words)]
+        return [row_pairs(self._scaled(self.unpack(loaded[:-1], half), scales)) for half in (0, 1)]
+
+    def _scaled(self, codes: Codes, scales: Sequence[Expr]) -> list[list[Expr]]:
+        # Set in the mantissa of this number, a code counts in ones.
+        k, base = self._k, 1024 >> codes.shift
+
+        def weight(word: Expr, scale: Expr) -> Expr:
+            biased = k.call("uint32", "mask_and_set", word, unsigned(codes.mask), _in_both_halves(base))
+            signed = k.call("uint32", "subtract_halves", biased, _in_both_halves(base + self._format.zero))
+            return k.call("uint32", "multiply_halves", signed, scale)
+
+        return [list(map(weight, pair, scales)) for pair in codes.pairs]
+
     def _block(self, first: Expr, index: int) -> tuple[Expr, int]:
         if self._ragged:
             first, index = least(first + index, self._groups - 1), 0
@@ -89,15 +109,6 @@ def result_column(sums: Sequence[Expr], index: int) -> Expr:
     return join([lane(result, at + index) for result in sums for at in (0, 2)])
 
 
-def hold(k: CudaBuilder, values: Sequence[Expr]) -> list[Cell]:
-    return [k.cell(value) for value in values]
-
-
-def refill(cells: Sequence[Cell], values: Sequence[Expr]) -> None:
-    for cell, value in zip(cells, values, strict=True):
-        cell.value = value
-
-
 def read_input(k: CudaBuilder, input: Input, row_at: Expr, group: Expr) -> tuple[list[Expr], list[Expr]]:
     """A member's two halves of one group, as they are and times the gain. Groups past the end are zero."""
     x, live = k.buffer("x", "float32x4"), k.let(select(group < input.groups, 1.0, 0.0))
@@ -117,3 +128,7 @@ def input_pairs(k: CudaBuilder, format: Format, half: Expr) -> list[Expr]:
     """Four floats as the right operand, in the order that `Strip.unpack` gives their columns."""
     half, order = k.let(half), ((0, 1), (2, 3)) if format == F16 else ((0, 2), (1, 3))
     return [k.pack_halves(lane(half, low), lane(half, high)) for low, high in order]
+
+
+def _in_both_halves(value: float) -> Expr:
+    return unsigned(int(np.float16(value).view(np.uint16)) * BOTH_HALVES)

@@ -1,104 +1,22 @@
-"""The matrix product of a batch, and the kernel that packs its input."""
+"""The matrix product of a batch, on tensor cores."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from operator import add
 
-import numpy as np
 from tvm import tirx
 
-from kilnlm_compile.formats import CHUNKS, Format
 from kilnlm_compile.kernels.builder import Cell
 from kilnlm_compile.kernels.cuda.builder import MAX_REGISTERS, WARP, CudaBuilder
-from kilnlm_compile.kernels.cuda.fragments import (
-    BOTH_HALVES,
-    STRIP,
-    TEAMS,
-    TINY,
-    Strip,
-    hold,
-    input_pairs,
-    read_input,
-    refill,
-    result_column,
-    rotate,
-    row_pairs,
-)
+from kilnlm_compile.kernels.cuda.fragments import STRIP, TEAMS, Strip, result_column
+from kilnlm_compile.kernels.cuda.pack import OCTET, Pack
 from kilnlm_compile.kernels.cuda.pipeline import Pipeline
-from kilnlm_compile.kernels.linear import Input, Linear
+from kilnlm_compile.kernels.gpu.registers import hold, refill
+from kilnlm_compile.kernels.linear import Linear
 from kilnlm_compile.kernels.state import State
-from kilnlm_compile.kernels.vectors import (
-    Expr,
-    bitcast,
-    ceil_div,
-    greatest,
-    join,
-    lane,
-    least,
-    splat,
-    split_index,
-    total,
-    unsigned,
-)
+from kilnlm_compile.kernels.vectors import Expr, bitcast, ceil_div, lane, least, split_index, total
 
-# The tokens of one right operand.
-OCTET = 8
-# Packed inputs are padded with zeros to a multiple of this many groups, which every `depth` divides.
-GROUP_MULTIPLE = 4
-
-
-@dataclass(frozen=True)
-class Pack:
-    """Transforms each row of an `Input` into f16 right operands, scaled to stay in range.
-
-    For each eight tokens come a 16-byte vector for each group and lane, then one for each token with its factor.
-    """
-
-    input: Input
-    format: Format
-    name = "pack"
-    grid = (1, 1)
-
-    @property
-    def groups(self) -> int:
-        return -(-self.input.groups // GROUP_MULTIPLE) * GROUP_MULTIPLE
-
-    @property
-    def threads(self) -> int:
-        return min(-(-self.groups // TEAMS), 16) * WARP
-
-    @property
-    def octet_vectors(self) -> int:
-        return self.groups * WARP + OCTET
-
-    def words(self, rows: int) -> int:
-        return -(-rows // OCTET) * self.octet_vectors * 4
-
-    def factor_at(self, token: Expr) -> Expr:
-        return token // OCTET * self.octet_vectors + self.groups * WARP + token % OCTET
-
-    def emit(self, k: CudaBuilder) -> None:
-        input, out = self.input, k.buffer("out", "uint32x4")
-        row_at = k.let(State(k).source(input.stage, k.block) * (input.groups * CHUNKS))
-        groups = [k.let(first + k.thread // 4) for first in range(0, self.groups, self.threads // 4)]
-        raw, gained = zip(*(read_input(k, input, row_at, group) for group in groups), strict=True)
-        peak = k.cell(splat(TINY, 4))
-        for value in (value for halves in gained for value in halves):
-            peak.value = greatest(peak.value, greatest(value, 0.0 - value))
-        if input.norm_eps is None:
-            (top,), norm = k.reduce((greatest, peak.value)), 1.0
-        else:
-            top, squares = k.reduce((greatest, peak.value), (add, total(v * v for halves in raw for v in halves)))
-            norm = input.norm_factor(squares)
-        with k.leader():
-            out[self.factor_at(k.block)] = splat(bitcast("uint32", k.let(top * norm)), 4)
-        reciprocal, at = k.let(1.0 / top), k.let(k.block // OCTET * self.octet_vectors + k.block % OCTET * 4 + k.member)
-        for group, halves in zip(groups, gained, strict=True):
-            values = [value * reciprocal for value in halves]
-            values = rotate(k, values) if input.rotated else values
-            words = join([word for value in values for word in input_pairs(k, self.format, value)])
-            with k.when(group < self.groups):
-                out[at + group * WARP] = words
+Sums = Sequence[Sequence[Cell]]
+"""A thread's results, by octet of tokens and then by pair of rows."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +43,7 @@ class TensorMatMul:
 
     @property
     def grid(self) -> tuple[int, int]:
-        return -(-self.op.rows // (STRIP * (1 if self.split_columns else self.warps))), self.tokens
+        return ceil_div(self.op.rows, STRIP * (1 if self.split_columns else self.warps)), self.tokens
 
     @property
     def threads(self) -> int:
@@ -147,10 +65,8 @@ class TensorMatMul:
         count = k.let(State(k).rows(self.op.input.stage))
         # Blocks that start together take the same rows for different tokens, so all but one find them cached.
         band, batch = split_index(k.let(k.block * self.grid[0] + k.group), ceil_div(count, self.tokens))
-        first_token, number = (
-            k.let(batch * self.tokens),
-            k.let(band if self.split_columns else band * self.warps + k.warp),
-        )
+        first_token = k.let(batch * self.tokens)
+        number = k.let(band if self.split_columns else band * self.warps + k.warp)
         strip = Strip(k, self.op, number, self.depth)
         opening, stride = (k.warp, self.warps) if self.split_columns else (0, 1)
 
@@ -163,16 +79,13 @@ class TensorMatMul:
         k.await_inputs()
         inputs = self._inputs(k, first_token, count)
 
-        with k.loop(-(-self._steps // stride)) as turn:
+        with k.loop(ceil_div(self._steps, stride)) as turn:
             step = k.let(turn * stride + opening)
             with k.when(self._steps % stride == 0 or step < self._steps):
                 for index, (held, rights) in enumerate(zip(ring, inputs(step), strict=True)):
-                    lefts = self._dequantize(k, strip, [cell.value for cell in held])
+                    lefts = strip.dequantize([cell.value for cell in held])
                     refill(held, weights(step + stride, index))
-                    for cells, right in zip(sums, map(k.let, rights), strict=True):
-                        for half, left in enumerate(lefts):
-                            for a, cell in zip(left, cells, strict=True):
-                                cell.value = k.mma(a, [lane(right, 2 * half + at) for at in (0, 1)], cell.value)
+                    _multiply(k, sums, lefts, rights)
         self._finish(k, sums, number * STRIP, first_token, count)
 
     def _inputs(self, k: CudaBuilder, first_token: Expr, count: Expr) -> Callable[[Expr], list[list[Expr]]]:
@@ -202,33 +115,7 @@ class TensorMatMul:
         pipeline = Pipeline(k, "uint32x4", len(octets) * run, 3, self._steps, copies)
         return shared
 
-    def _dequantize(self, k: CudaBuilder, strip: Strip, loaded: list[Expr]) -> list[list[list[Expr]]]:
-        """For each half, the two left operands."""
-        format = self.op.format
-        if not format.scaled:
-            loaded = [k.let(vector) for vector in loaded]
-            return [row_pairs(strip.unpack(loaded, half).pairs) for half in (0, 1)]
-        words = [lane(loaded[-1], row // 2) for row in range(4)]
-        scales = [k.interleave_halves(word, word, row % 2) for row, word in enumerate(words)]
-
-        def twice(value: float) -> Expr:
-            return unsigned(int(np.float16(value).view(np.uint16)) * BOTH_HALVES)
-
-        def operands(half: int) -> list[list[Expr]]:
-            codes = strip.unpack(loaded[:-1], half)
-            # Set in the mantissa of this number, a code counts in ones.
-            base = 1024 >> codes.shift
-
-            def weight(word: Expr, scale: Expr) -> Expr:
-                biased = k.call("uint32", "mask_and_set", word, unsigned(codes.mask), twice(base))
-                signed = k.call("uint32", "subtract_halves", biased, twice(base + format.zero))
-                return k.call("uint32", "multiply_halves", signed, scale)
-
-            return row_pairs([list(map(weight, pair, scales)) for pair in codes.pairs])
-
-        return [operands(half) for half in (0, 1)]
-
-    def _finish(self, k: CudaBuilder, sums: list[list[Cell]], first_row: Expr, first_token: Expr, count: Expr) -> None:
+    def _finish(self, k: CudaBuilder, sums: Sums, first_row: Expr, first_token: Expr, count: Expr) -> None:
         results = [
             (2 * k.member + (octet * OCTET + index), result_column([cell.value for cell in cells], index))
             for octet, cells in enumerate(sums)
@@ -257,3 +144,11 @@ class TensorMatMul:
         with k.spread(outputs) as index:
             offset, quad = split_index(index, TEAMS)
             store(offset, quad, total(partial[index + warp * outputs] for warp in range(self.warps)) * factor(offset))
+
+
+def _multiply(k: CudaBuilder, sums: Sums, lefts: list[list[list[Expr]]], rights: Iterable[Expr]) -> None:
+    """Add one group's product. A right operand holds both halves."""
+    for cells, right in zip(sums, map(k.let, rights), strict=True):
+        for half, operands in enumerate(lefts):
+            for left, cell in zip(operands, cells, strict=True):
+                cell.value = k.mma(left, [lane(right, 2 * half + at) for at in (0, 1)], cell.value)

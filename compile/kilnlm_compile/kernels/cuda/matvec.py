@@ -12,20 +12,18 @@ from kilnlm_compile.kernels.cuda.fragments import (
     BOTH_HALVES,
     STRIP,
     TEAMS,
-    TINY,
     Strip,
     code_shift,
-    hold,
     input_pairs,
     read_input,
-    refill,
     result_column,
     rotate,
     row_pairs,
 )
+from kilnlm_compile.kernels.gpu.registers import hold, peak, refill
 from kilnlm_compile.kernels.linear import Linear
 from kilnlm_compile.kernels.state import State
-from kilnlm_compile.kernels.vectors import Expr, greatest, least, select, splat, total, unsigned
+from kilnlm_compile.kernels.vectors import Expr, ceil_div, greatest, least, select, splat, total, unsigned
 
 # A code masked out of its word is a subnormal f16, whose unit is this.
 SUBNORMAL = 2.0**-24
@@ -55,7 +53,7 @@ class TensorMatVec:
 
     @property
     def grid(self) -> tuple[int, int]:
-        return -(-self.op.rows // STRIP), 1
+        return ceil_div(self.op.rows, STRIP), 1
 
     @property
     def threads(self) -> int:
@@ -78,29 +76,31 @@ class TensorMatVec:
         row_at = k.let(State(k).source(op.input.stage, k.block) * (groups * CHUNKS))
         k.await_inputs()
 
-        with k.loop(-(-groups // stride)) as turn:
+        def reload(cells: list[Cell], first: Expr, following: Expr, index: int) -> None:
+            """With the codes of the group `index` places on, which may belong to the warp's next turn."""
+            if index < TEAMS:
+                refill(cells, strip.codes(first, index))
+            elif groups > stride:
+                with k.when(following < groups):
+                    refill(cells, strip.codes(following, index - TEAMS))
+
+        def take_turn(first: Expr) -> None:
+            inputs, offsets, factors = self._input(k, row_at, first + k.team, squares)
+            results, following = [offsets, offsets], k.let(first + stride)
+            for index in range(TEAMS):
+                results = _multiply(k, strip, ring[index % depth], inputs, index, results)
+                reload(ring[index % depth], first, following, index + depth)
+            for index, factor in enumerate(factors):
+                scale = k.unpack_four_halves(scales[index].value) * factor if scales else factor
+                sums.value += result_column(results, index) * scale
+            if scales and groups > stride:
+                with k.when(following < groups):
+                    refill(scales, scales_of(following))
+
+        with k.loop(ceil_div(groups, stride)) as turn:
             first = k.let(turn * stride + k.warp * TEAMS)
             with k.when(groups % stride == 0 or first < groups):
-                inputs, offsets, factors = self._input(k, row_at, first + k.team, squares)
-                results, following = [offsets, offsets], k.let(first + stride)
-                for index in range(TEAMS):
-                    cells, wanted = ring[index % depth], index + depth
-                    for half, pair in enumerate(inputs):
-                        codes = strip.unpack([cell.value for cell in cells], half)
-                        left = row_pairs([[word & unsigned(codes.mask) for word in each] for each in codes.pairs])
-                        right = [select(k.team == index, word, unsigned(0)) for word in pair]
-                        results = [k.mma(a, right, c) for a, c in zip(left, results, strict=True)]
-                    if wanted < TEAMS:
-                        refill(cells, strip.codes(first, wanted))
-                    elif groups > stride:
-                        with k.when(following < groups):
-                            refill(cells, strip.codes(following, wanted - TEAMS))
-                for index, factor in enumerate(factors):
-                    scale = k.unpack_four_halves(scales[index].value) * factor if scales else factor
-                    sums.value += result_column(results, index) * scale
-                if scales and groups > stride:
-                    with k.when(following < groups):
-                        refill(scales, scales_of(following))
+                take_turn(first)
         self._finish(k, sums.value, squares.value)
 
     def _input(
@@ -113,9 +113,8 @@ class TensorMatVec:
             squares.value += total(value * value for value in raw)
         values = rotate(k, values) if input.rotated else values
         # Each group is brought to a peak of one, since a model's activations can be far outside f16's range.
-        peak = k.across_lanes(greatest, greatest(*(greatest(value, 0.0 - value) for value in values)))
-        peak = k.across_threads(greatest, greatest(peak, TINY), 4)
-        reciprocal = k.let(1.0 / peak)
+        top = k.across_threads(greatest, peak(k, values), 4)
+        reciprocal = k.let(1.0 / top)
         inputs, offsets = [], splat(0.0, 4)
         for half, value in enumerate(values):
             shift = code_shift(format, half)
@@ -123,7 +122,7 @@ class TensorMatVec:
             if format.scaled:
                 offsets = k.mma([unsigned((NEGATIVE | format.zero << shift) * BOTH_HALVES)] * 4, inputs[-1], offsets)
         unit = 1 / SUBNORMAL if format.scaled else 1.0
-        return inputs, offsets, [k.let(k.from_lane(peak, (2 * k.member + index) * 4) * unit) for index in (0, 1)]
+        return inputs, offsets, [k.let(k.from_lane(top, (2 * k.member + index) * 4) * unit) for index in (0, 1)]
 
     def _finish(self, k: CudaBuilder, sums: Expr, squares: Expr) -> None:
         op, warps, normed = self.op, range(self.warps), self.op.input.norm_eps is not None
@@ -142,3 +141,15 @@ class TensorMatVec:
             if normed:
                 value *= k.let(op.input.norm_factor(total(partial_squares[warp] for warp in warps)))
             op.epilogue.apply(k, k.block, k.let(row + k.first_row), k.let(value))
+
+
+def _multiply(
+    k: CudaBuilder, strip: Strip, loaded: list[Cell], inputs: list[list[Expr]], team: int, sums: list[Expr]
+) -> list[Expr]:
+    """`sums`, plus one group's codes times the column of the input that this team holds."""
+    for half, pair in enumerate(inputs):
+        codes = strip.unpack([cell.value for cell in loaded], half)
+        lefts = row_pairs([[word & unsigned(codes.mask) for word in each] for each in codes.pairs])
+        right = [select(k.team == team, word, unsigned(0)) for word in pair]
+        sums = [k.mma(left, right, so_far) for left, so_far in zip(lefts, sums, strict=True)]
+    return sums

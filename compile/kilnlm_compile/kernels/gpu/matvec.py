@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from operator import add
 
 from kilnlm_compile.formats import CHUNKS, F16, TILE
+from kilnlm_compile.kernels.builder import Cell
 from kilnlm_compile.kernels.gpu.blocks import QUADS, Blocks
 from kilnlm_compile.kernels.gpu.builder import GpuBuilder
 from kilnlm_compile.kernels.linear import Linear, chunk_codes, hadamard, read_chunk, words_of_chunk
 from kilnlm_compile.kernels.state import State
-from kilnlm_compile.kernels.vectors import Expr, bitcast, lane, least, select, split_index, total, unsigned
+from kilnlm_compile.kernels.vectors import Expr, bitcast, ceil_div, lane, least, select, split_index, total, unsigned
 
 ONE = 0x3F800000
 # Where a byte is shifted to, so that it fills the top of a float's mantissa.
@@ -36,11 +37,10 @@ class MatVec:
 
     @property
     def grid(self) -> tuple[int, int]:
-        return -(-self.op.rows // (TILE * self.tiles)), 1
+        return ceil_div(self.op.rows, TILE * self.tiles), 1
 
     def emit(self, k: GpuBuilder) -> None:
         op, blocks = self.op, Blocks(k, self.op)
-        x = k.buffer("x", "float32x4")
         column_lane, quad = map(k.let, split_index(k.thread, QUADS))
         # Workgroups that start together take the same rows for different tokens, so all but one find them cached.
         state = State(k)
@@ -53,15 +53,9 @@ class MatVec:
             starts = [blocks.at(strip * self.tiles + tile, group) for tile in range(self.tiles)]
             stored = [[k.let(blocks.word(at, quad, word)) for word in range(op.format.row_words)] for at in starts]
             scales = [k.let(blocks.scale_words(at, quad)) if op.format.scaled else None for at in starts]
-            inputs = []
-            for chunk in self._chunks(quad):
-                index = k.let(group * CHUNKS + chunk)
-                value = k.let(x[x_at + index] if live is True else select(live, x[x_at + index], 0.0))
-                if op.input.norm_eps is not None:
-                    squares.value += value * value
-                if op.input.has_gain:
-                    value = k.let(value * k.buffer("gain", "float32x4")[index])
-                inputs.append(value)
+            inputs = [
+                self._input(k, x_at, k.let(group * CHUNKS + chunk), live, squares) for chunk in self._chunks(quad)
+            ]
             multiply = self._multiplier(k, self._rotate(k, inputs, quad) if op.input.rotated else inputs)
             for cell, words, scale in zip(sums, stored, scales, strict=True):
                 product = k.let(multiply(words))
@@ -77,6 +71,14 @@ class MatVec:
             accumulate(k.let(least(group, op.input.groups - 1)), group < op.input.groups)
 
         self._finish(k, [cell.value for cell in sums], squares.value, strip, token)
+
+    def _input(self, k: GpuBuilder, x_at: Expr, index: Expr, live: Expr, squares: Cell) -> Expr:
+        """One vector of the row, times its gain. Its squares go towards the norm."""
+        value = k.buffer("x", "float32x4")[x_at + index]
+        value = k.let(value if live is True else select(live, value, 0.0))
+        if self.op.input.norm_eps is not None:
+            squares.value += value * value
+        return k.let(value * k.buffer("gain", "float32x4")[index]) if self.op.input.has_gain else value
 
     def _chunks(self, quad: Expr) -> Sequence[Expr]:
         """Those of a group's input that this thread reads."""

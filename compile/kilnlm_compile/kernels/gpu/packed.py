@@ -1,17 +1,11 @@
 """Activations rounded to int8 in groups of 32, for the packed dot product."""
 
 from collections.abc import Sequence
-from functools import reduce
 
 from kilnlm_compile.kernels.gpu.builder import GpuBuilder
-from kilnlm_compile.kernels.vectors import Expr, convert, greatest, join, lane, total
+from kilnlm_compile.kernels.vectors import Expr, convert, join, lane, total
 
 EVERY_BYTE = 0x01010101
-
-
-def peak(k: GpuBuilder, values: Sequence[Expr]) -> Expr:
-    """The largest magnitude, and never zero."""
-    return k.let(greatest(k.across_lanes(greatest, reduce(greatest, map(k.abs, values))), 1e-30))
 
 
 def round_to_bytes(k: GpuBuilder, values: Sequence[Expr], peak: Expr) -> tuple[list[Expr], Expr]:

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from kilnlm_compile.formats import CHUNKS
 from kilnlm_compile.kernels.gpu.blocks import QUADS
 from kilnlm_compile.kernels.gpu.builder import GpuBuilder
-from kilnlm_compile.kernels.gpu.matmul import MatMul, Staging, Sums, Transform
-from kilnlm_compile.kernels.gpu.packed import EVERY_BYTE, dot_rows, peak, round_to_bytes
+from kilnlm_compile.kernels.gpu.matmul import MatMul, Staging, Sums
+from kilnlm_compile.kernels.gpu.packed import EVERY_BYTE, dot_rows, round_to_bytes
+from kilnlm_compile.kernels.gpu.registers import peak
+from kilnlm_compile.kernels.gpu.transform import Transform
 from kilnlm_compile.kernels.linear import chunk_codes
 from kilnlm_compile.kernels.vectors import Expr, bitcast, join, lane, splat, unsigned
 
@@ -40,21 +42,21 @@ class PackedMatMul(MatMul):
 
 class _PackedStaging(Staging):
     def _allocate(self) -> None:
-        k, quads = self._k, self._tile.rows // 4
+        k, quads = self._k, self._quads
         self._weights, self._scales = k.shared("uint32x4", CHUNKS * quads), k.shared("float32x4", quads)
         self._inputs = k.shared("uint32x4", self._tile.tokens * GROUP_VECTORS)
 
-    def _publish_weights(self, step: Expr, chunk: Expr, quad: Expr, words: Sequence[Expr]) -> None:
+    def _publish_weights(self, chunk: Expr, quad: Expr, words: Sequence[Expr]) -> None:
         k, format = self._k, self._tile.op.format
         # Moves each code's zero to 128, with no carry between bytes. Flipping the top bit then makes it signed.
         moved = chunk_codes(format, words[:-1], chunk) + unsigned(EVERY_BYTE * (128 - format.zero))
-        self._weights[chunk * (self._tile.rows // 4) + quad] = moved ^ unsigned(EVERY_BYTE * 128)
+        self._weights[chunk * self._quads + quad] = moved ^ unsigned(EVERY_BYTE * 128)
         with k.when(chunk == 0):
             self._scales[quad] = self._blocks.scales(words[-1], quad % QUADS)
 
     def multiply(self, sums: Sums, quads: Sequence[Expr], tokens: Sequence[Expr]) -> None:
-        k, stride = self._k, self._tile.rows // 4
-        codes = [[k.let(self._weights[chunk * stride + quad]) for chunk in range(CHUNKS)] for quad in quads]
+        k = self._k
+        codes = [[k.let(self._weights[chunk * self._quads + quad]) for chunk in range(CHUNKS)] for quad in quads]
         scales = [k.let(self._scales[quad]) for quad in quads]
         for cells, token in zip(sums, tokens, strict=True):
             *vectors, step = (k.let(self._inputs[token * GROUP_VECTORS + at]) for at in range(GROUP_VECTORS))

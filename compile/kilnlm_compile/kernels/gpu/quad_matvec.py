@@ -11,11 +11,10 @@ from kilnlm_compile.formats import CHUNKS, Q8
 from kilnlm_compile.kernels.gpu.blocks import QUADS
 from kilnlm_compile.kernels.gpu.builder import GpuBuilder
 from kilnlm_compile.kernels.gpu.matvec import MatVec
-from kilnlm_compile.kernels.gpu.packed import EVERY_BYTE, dot_rows, peak, round_to_bytes
+from kilnlm_compile.kernels.gpu.packed import EVERY_BYTE, dot_rows, round_to_bytes
+from kilnlm_compile.kernels.gpu.registers import peak
 from kilnlm_compile.kernels.linear import chunk_codes, shared_hadamard, words_of_chunk
 from kilnlm_compile.kernels.vectors import Combine, Expr, greatest, total, unsigned
-
-QUAD_BITS = 1, 2
 
 
 @dataclass(frozen=True)
@@ -61,6 +60,6 @@ def _gathered(k: GpuBuilder, values: Sequence[Expr]) -> list[Expr]:
 
 
 def _across_quad(k: GpuBuilder, combine: Combine, value: Expr) -> Expr:
-    for bit in QUAD_BITS:
+    for bit in (1, 2):
         value = k.let(combine(value, k.quad_swap(value, bit)))
     return value
