@@ -8,7 +8,8 @@ from tvm import tirx
 
 from kilnlm_compile.formats import CHUNKS, GROUP, TILE, Format
 from kilnlm_compile.kernels.builder import Builder
-from kilnlm_compile.kernels.linear import hadamard, read_chunk, words_of_chunk
+from kilnlm_compile.kernels.codes import read_chunk, words_of_chunk
+from kilnlm_compile.kernels.linear import hadamard
 from kilnlm_compile.kernels.state import State
 from kilnlm_compile.kernels.vectors import (
     Expr,

@@ -6,8 +6,9 @@ from operator import add
 
 from kilnlm_compile.formats import CHUNKS, F16, GROUP, TILE, Format
 from kilnlm_compile.kernels.builder import Cell
+from kilnlm_compile.kernels.codes import chunk_codes, words_of_chunk
 from kilnlm_compile.kernels.cpu.builder import CACHE_LINE, CpuBuilder, Memory
-from kilnlm_compile.kernels.linear import Input, Linear, chunk_codes, hadamard, words_of_chunk
+from kilnlm_compile.kernels.linear import Input, Linear, hadamard
 from kilnlm_compile.kernels.state import State
 from kilnlm_compile.kernels.vectors import Expr, bitcast, convert, greatest, least, pick, splat, split_index, unsigned
 

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from kilnlm_compile.formats import CHUNKS, F16, Q4, TILE, Format, padded
+from kilnlm_compile.kernels.codes import chunk_codes, words_of_chunk
 from kilnlm_compile.kernels.cuda.builder import CudaBuilder
-from kilnlm_compile.kernels.linear import Input, Linear, chunk_codes, shared_hadamard, words_of_chunk
+from kilnlm_compile.kernels.linear import Input, Linear, shared_hadamard
 from kilnlm_compile.kernels.vectors import Expr, join, lane, least, select, unsigned
 
 STRIP = 2 * TILE

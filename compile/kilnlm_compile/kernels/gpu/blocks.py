@@ -1,8 +1,9 @@
 """Reads weight blocks four rows at a time: one 16-byte load holds the same word of a quad of rows."""
 
 from kilnlm_compile.formats import TILE, padded
+from kilnlm_compile.kernels.codes import words_of_chunk
 from kilnlm_compile.kernels.gpu.builder import GpuBuilder
-from kilnlm_compile.kernels.linear import Linear, words_of_chunk
+from kilnlm_compile.kernels.linear import Linear
 from kilnlm_compile.kernels.vectors import Expr, least, pick, select
 
 QUADS = TILE // 4

@@ -8,10 +8,11 @@ from tvm import tirx
 
 from kilnlm_compile.formats import CHUNKS, GROUP, MAX_HALF, TILE
 from kilnlm_compile.kernels.builder import Cell
+from kilnlm_compile.kernels.codes import read_chunk
 from kilnlm_compile.kernels.gpu.blocks import QUADS, Blocks
 from kilnlm_compile.kernels.gpu.builder import GpuBuilder
 from kilnlm_compile.kernels.gpu.registers import hold, refill
-from kilnlm_compile.kernels.linear import Linear, read_chunk
+from kilnlm_compile.kernels.linear import Linear
 from kilnlm_compile.kernels.state import State
 from kilnlm_compile.kernels.vectors import Expr, ceil_div, clamp, convert, lane, least, split_index
 

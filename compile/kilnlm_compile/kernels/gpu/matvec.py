@@ -6,9 +6,10 @@ from operator import add
 
 from kilnlm_compile.formats import CHUNKS, F16, TILE
 from kilnlm_compile.kernels.builder import Cell
+from kilnlm_compile.kernels.codes import chunk_codes, read_chunk, words_of_chunk
 from kilnlm_compile.kernels.gpu.blocks import QUADS, Blocks
 from kilnlm_compile.kernels.gpu.builder import GpuBuilder
-from kilnlm_compile.kernels.linear import Linear, chunk_codes, hadamard, read_chunk, words_of_chunk
+from kilnlm_compile.kernels.linear import Linear, hadamard
 from kilnlm_compile.kernels.state import State
 from kilnlm_compile.kernels.vectors import Expr, bitcast, ceil_div, lane, least, select, split_index, total, unsigned
 
@@ -53,9 +54,7 @@ class MatVec:
             starts = [blocks.at(strip * self.tiles + tile, group) for tile in range(self.tiles)]
             stored = [[k.let(blocks.word(at, quad, word)) for word in range(op.format.row_words)] for at in starts]
             scales = [k.let(blocks.scale_words(at, quad)) if op.format.scaled else None for at in starts]
-            inputs = [
-                self._input(k, x_at, k.let(group * CHUNKS + chunk), live, squares) for chunk in self._chunks(quad)
-            ]
+            inputs = [self._input(k, x_at, group * CHUNKS + chunk, live, squares) for chunk in self._chunks(quad)]
             multiply = self._multiplier(k, self._rotate(k, inputs, quad) if op.input.rotated else inputs)
             for cell, words, scale in zip(sums, stored, scales, strict=True):
                 product = k.let(multiply(words))
@@ -74,6 +73,7 @@ class MatVec:
 
     def _input(self, k: GpuBuilder, x_at: Expr, index: Expr, live: Expr, squares: Cell) -> Expr:
         """One vector of the row, times its gain. Its squares go towards the norm."""
+        index = k.let(index)
         value = k.buffer("x", "float32x4")[x_at + index]
         value = k.let(value if live is True else select(live, value, 0.0))
         if self.op.input.norm_eps is not None:

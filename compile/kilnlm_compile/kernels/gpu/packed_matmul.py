@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kilnlm_compile.formats import CHUNKS
+from kilnlm_compile.kernels.codes import chunk_codes
 from kilnlm_compile.kernels.gpu.blocks import QUADS
 from kilnlm_compile.kernels.gpu.builder import GpuBuilder
 from kilnlm_compile.kernels.gpu.matmul import MatMul, Staging, Sums
 from kilnlm_compile.kernels.gpu.packed import EVERY_BYTE, dot_rows, round_to_bytes
 from kilnlm_compile.kernels.gpu.registers import peak
 from kilnlm_compile.kernels.gpu.transform import Transform
-from kilnlm_compile.kernels.linear import chunk_codes
 from kilnlm_compile.kernels.vectors import Expr, bitcast, join, lane, splat, unsigned
 
 # A group of the input is two vectors of bytes, and one that holds the value of their step.

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from operator import add
 
 from kilnlm_compile.formats import CHUNKS, Q8
+from kilnlm_compile.kernels.codes import chunk_codes, words_of_chunk
 from kilnlm_compile.kernels.gpu.blocks import QUADS
 from kilnlm_compile.kernels.gpu.builder import GpuBuilder
 from kilnlm_compile.kernels.gpu.matvec import MatVec
 from kilnlm_compile.kernels.gpu.packed import EVERY_BYTE, dot_rows, round_to_bytes
 from kilnlm_compile.kernels.gpu.registers import peak
-from kilnlm_compile.kernels.linear import chunk_codes, shared_hadamard, words_of_chunk
+from kilnlm_compile.kernels.linear import shared_hadamard
 from kilnlm_compile.kernels.vectors import Combine, Expr, greatest, total, unsigned
 
 
