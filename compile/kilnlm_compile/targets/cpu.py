@@ -30,6 +30,8 @@ BATCH = 256
 ATTENTION_TOKENS = 16
 # Past this context, a step of few tokens has too few KV heads to keep every core busy.
 SHORT_CONTEXT, FEW_TOKENS = 128, 16
+# That pass regroups sums, which undoes the templates' order of products and then spills registers.
+LLVM_OPTIONS = ["-x86-machine-combiner:bool=false"]
 
 
 class CpuOperators(Operators):
@@ -111,7 +113,7 @@ def lower(spec: Spec, weights: Weights, context: int, shared: bool = True) -> tu
 def build_library(
     kernels: Mapping[str, Kernel], isa: Isa, platform: Platform
 ) -> tuple[plan.Library, bytes, dict[str, plan.Kernel]]:
-    compiled, described = generate(kernels, isa, CpuBuilder, {"mtriple": platform.triple})
+    compiled, described = generate(kernels, isa, CpuBuilder, {"mtriple": platform.triple, "cl-opt": LLVM_OPTIONS})
     code = link(compiled, [RUN, SERVE, *kernels], platform)
     # A process never loads one path twice, so other code needs another name.
     file = f"cpu/{platform.name}-{isa.name}-{hashlib.sha256(code).hexdigest()[:12]}{platform.suffix}"
