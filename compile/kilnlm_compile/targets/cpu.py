@@ -27,7 +27,7 @@ from kilnlm_compile.variants import Product, Variant, attention_variant, product
 from kilnlm_compile.weights import Weights
 
 BATCH = 256
-ATTENTION_TOKENS = 16
+ATTENTION_TOKENS = 32
 # Past this context, a step of few tokens has too few KV heads to keep every core busy.
 SHORT_CONTEXT, FEW_TOKENS = 128, 16
 # That pass regroups sums, which undoes the templates' order of products and then spills registers.

@@ -2,16 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import add
 
 from tvm import tirx
 
 from kilnlm_compile.formats import CHUNKS, GROUP, Q8, Format
 from kilnlm_compile.kernels.builder import Builder
-from kilnlm_compile.kernels.vectors import Expr, bitcast, convert, lanes_of, pick, splat, total
+from kilnlm_compile.kernels.vectors import Expr, bitcast, convert, join, lanes_of, pick, splat, total
 
 Dot = Callable[[Builder, Format, Sequence[Expr], Sequence[Expr], Expr], Expr]
 """`start + sum(weights[i] . inputs[i])`. Every int32 lane of the operands holds four bytes."""
-Operands = tuple[Sequence[Expr], Sequence[Expr], Expr]
+Operands = tuple[Sequence[Expr], Sequence[Expr], *tuple[Expr, ...]]
+"""Weights, inputs, and each word of `Isa.offsets` in every lane."""
+
+MOST_OFFSETS = 2
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,11 @@ class Isa:
     """How many tokens a matrix product hands to `dots` at once, or vectors of rows if there is one token."""
 
     def dots(self, k: Builder, format: Format, products: Sequence[Operands]) -> list[Expr]:
-        return [self.dot(k, format, *operands) for operands in products]
+        return [self.dot(k, format, *operands[:3]) for operands in products]
+
+    def offsets(self, k: Builder, format: Format, inputs: Expr) -> Expr:
+        """Words that `dots` starts from, to make up for codes that are stored with an offset."""
+        return k.across_lanes(add, inputs) * (0 if self.signs(format) else -format.zero)
 
     def signs(self, format: Format) -> bool:
         return format == Q8 and not self.unsigned_bytes
@@ -94,19 +102,36 @@ def _avx2_signed_dot(k: Builder, format: Format, weights: Sequence[Expr], inputs
     return start + total(_avx2_widen(_avx2_pairs(signed(w, w), signed(x, w))) for w, x in operands)
 
 
+def _avx2_runs(format: Format) -> list[list[int]]:
+    """The chunks whose products are added in 16 bits. Chunks that share stored words are neighbours."""
+    order, run = [0, 4, 2, 6, 1, 5, 3, 7], _run_length(2 * format.zero)
+    return [order[first : first + run] for first in range(0, CHUNKS, run)]
+
+
 class _Avx2(Isa):
+    """A 16-bit sum starts from its own offset, so it stays as small as with signed codes, and runs twice as far."""
+
     def dots(self, k: Builder, format: Format, products: Sequence[Operands]) -> list[Expr]:
-        """The products advance together. LLVM keeps this order, and the multiplier then never waits for a sum."""
+        """The products advance together, so the multiplier never waits for a sum."""
         if format == Q8:
             return super().dots(k, format, products)
-        run, results = _run_length(2 * (2**format.bits - 1)), [start for _, _, start in products]
-        for first in range(0, CHUNKS, run):
-            sums: list[Expr] = []
-            for chunk in range(first, min(first + run, CHUNKS)):
-                terms = [_avx2_pairs(weights[chunk], inputs[chunk]) for weights, inputs, _ in products]
-                sums = [k.let(sums[index] + term if sums else term) for index, term in enumerate(terms)]
-            results = [k.let(result + _avx2_widen(each)) for result, each in zip(results, sums, strict=True)]
-        return results
+        runs = []
+        for index, chunks in enumerate(_avx2_runs(format)):
+            sums = [bitcast("int16", offsets[index]) for _, _, *offsets in products]
+            for chunk in chunks:
+                terms = (_avx2_pairs(weights[chunk], inputs[chunk]) for weights, inputs, *_ in products)
+                sums = [k.let(each + term) for each, term in zip(sums, terms, strict=True)]
+            runs.append([k.let(_avx2_widen(each)) for each in sums])
+        return list(map(total, zip(*runs, strict=True)))
+
+    def offsets(self, k: Builder, format: Format, inputs: Expr) -> Expr:
+        if format == Q8:
+            return super().offsets(k, format, inputs)
+        words = []
+        for chunks in _avx2_runs(format):
+            columns = k.let(total(pick(inputs, range(4 * chunk, 4 * chunk + 4)) for chunk in sorted(chunks)))
+            words.append(pick(columns, (0, 2)) + pick(columns, (1, 3)))
+        return bitcast("int32", convert("int16", join(words) * -format.zero))
 
 
 def _widening_dot(k: Builder, format: Format, weights: Sequence[Expr], inputs: Sequence[Expr], start: Expr) -> Expr:

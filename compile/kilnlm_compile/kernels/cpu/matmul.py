@@ -8,13 +8,26 @@ from kilnlm_compile.formats import CHUNKS, F16, GROUP, TILE, Format
 from kilnlm_compile.kernels.builder import Cell
 from kilnlm_compile.kernels.codes import chunk_codes, words_of_chunk
 from kilnlm_compile.kernels.cpu.builder import CACHE_LINE, CpuBuilder, Memory
+from kilnlm_compile.kernels.cpu.isa import MOST_OFFSETS
 from kilnlm_compile.kernels.linear import Input, Linear, hadamard
 from kilnlm_compile.kernels.state import State
-from kilnlm_compile.kernels.vectors import Expr, bitcast, convert, greatest, least, pick, splat, split_index, unsigned
+from kilnlm_compile.kernels.vectors import (
+    Expr,
+    bitcast,
+    convert,
+    greatest,
+    join,
+    least,
+    pick,
+    splat,
+    split_index,
+    unsigned,
+)
 
 # Tokens that share one unpacking of the weights.
 TOKEN_BLOCK = 32
-SCALE_AT, OFFSET_AT, INPUTS_AT = range(3)
+SCALE_AT, OFFSETS_AT = range(2)
+INPUTS_AT = OFFSETS_AT + MOST_OFFSETS
 # Far enough ahead to cover the latency of memory, and to cross the page boundaries where hardware prefetch stops.
 PREFETCH_WORDS = 512
 
@@ -64,10 +77,9 @@ class Prepare:
             # Floats of one sign order as their bits do, and an integer maximum has no NaN to look out for.
             largest = bitcast("float32", k.across_lanes(greatest, bitcast("int32", value) & 0x7FFFFFFF))
             codes = k.let(k.round(value * (127.0 / greatest(largest, 1e-30))))
-            offset = 0 if k.isa.signs(self.format) else self.format.zero
             out.store(at + INPUTS_AT, k.isa.pack_inputs(codes))
             out[at + SCALE_AT] = bitcast("int32", largest * (factor / 127.0))
-            out[at + OFFSET_AT] = k.across_lanes(add, codes) * -offset
+            out.store(at + OFFSETS_AT, k.isa.offsets(k, self.format, codes))
 
 
 @dataclass(frozen=True)
@@ -107,8 +119,7 @@ class MatMul:
                 for part in self._parts():
                     unpacked = [self._unpack(k, block, start, part) for start in starts[first : first + together]]
                     self._accumulate(k, sums[first : first + together], [record], unpacked, part)
-        for start, cell in zip(starts, sums, strict=True):
-            op.epilogue.apply(k, k.block, k.let(k.first_row + k.group * TILE + start), k.let(cell.value))
+        op.epilogue.apply(k, k.block, k.let(k.first_row + k.group * TILE), k.let(join([cell.value for cell in sums])))
 
     def _emit_block(self, k: CpuBuilder) -> None:
         op, lanes, strip = self.op, k.lanes, self.strip
@@ -186,7 +197,7 @@ class MatMul:
             (
                 vectors[:-1],
                 [splat(x[record + INPUTS_AT + index], k.lanes) for index in range(k.isa.input_words)],
-                splat(x[record + OFFSET_AT], k.lanes),
+                *(splat(x[record + OFFSETS_AT + index], k.lanes) for index in range(MOST_OFFSETS)),
             )
             for record, vectors in pairs
         ]

@@ -48,8 +48,8 @@ class PageProduct:
     ) -> None:
         """Stores or adds `left @ right`, where `right` is a half of the page."""
         k, lanes, rows = self._k, self._k.lanes, range(self.band)
-        room = min(k.isa.registers * 3 // 4 // self.band, 8)
-        vectors = max(count for count in range(1, room + 1) if width // lanes % count == 0)
+        fitting = (count for count in range(1, 9) if _registers(self.band, count) <= k.isa.registers)
+        vectors = max(count for count in fitting if width // lanes % count == 0)
         with k.loop(width // (vectors * lanes)) as panel:
             columns = [k.let((panel * vectors + vector) * lanes) for vector in range(vectors)]
             places = [[out_at + row * width + column for column in columns] for row in rows]
@@ -72,8 +72,13 @@ class PageProduct:
         return [k.from_halves(self._cache.load(self._page_at + at + offset, k.lanes)) for offset in offsets]
 
 
+def _registers(rows: int, vectors: int) -> int:
+    """LLVM fetches the next operand before it is done with the last, so two are passing at a time."""
+    return rows * vectors + min(rows, vectors) + 2
+
+
 def _add_outer_product(k: CpuBuilder, tile: list[list[Cell]], rows: list[Expr], columns: list[Expr]) -> None:
-    """The shorter side stays in registers while the longer passes through one, or the tile would spill."""
+    """The shorter side stays in registers while the longer passes through, or the tile would spill."""
     if len(rows) < len(columns):
         tile, rows, columns = [list(cells) for cells in zip(*tile, strict=True)], columns, rows
     held = list(map(k.let, columns))
