@@ -61,6 +61,8 @@ def layers(ops: Operators, spec: Spec, weights: Weights) -> None:
             ops.launch(
                 NormalizeHeads(rotate, spec.norm_eps), x=projected, gain=ops.vector(vectors.head_norms), **buffers
             )
+        if index == spec.layers - 1:
+            ops.begin_tail()
         ops.attend(heads, queries, cache, attended)
         add(attended, layer.attention_out, vectors.attention_norm)
 
@@ -117,7 +119,10 @@ def lower_decoder(
     def program(stage: plan.Stage, bounds: Bounds) -> plan.Program:
         graph = Graph(resources)
         STAGES[stage](operators(graph, bounds, layout, stage, spec.norm_eps), spec, weights)
-        return {"max_rows": bounds.rows, "max_context": bounds.context, "launches": graph.lower()}
+        built = plan.Program(max_rows=bounds.rows, max_context=bounds.context, launches=graph.lower())
+        if graph.tail is not None:
+            built["tail"] = graph.tail
+        return built
 
     programs = {**programs, "copy": [Bounds(1, context)]}
     # A short context makes some programs the same.

@@ -56,6 +56,7 @@ class Graph:
         self._parameters: dict[str, Tensor] = {}
         self._bindings: list[Any] = []
         self._launches: list[plan.Launch] = []
+        self.tail: int | None = None
 
     def persistent(self, name: str, words: int, tensors: list[str] | None = None) -> Tensor:
         self.resources.reserve(name, 4 * words, tensors)
@@ -73,6 +74,9 @@ class Graph:
         arguments = [buffers[binding] for binding in kernel.bindings]
         self._bind(relax.Call(relax.ExternFunc(launch["kernel"]), arguments, ty_args=[_NOTHING]), _NOTHING)
         return launch
+
+    def begin_tail(self) -> None:
+        self.tail = len(self._launches)
 
     def lower(self) -> list[plan.Launch]:
         body = relax.SeqExpr([relax.BindingBlock(self._bindings)], relax.Tuple([]))

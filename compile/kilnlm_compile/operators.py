@@ -46,6 +46,9 @@ class Operators(ABC):
         buffers[plan.STATE] = self._state
         return self.graph.launch(self.kernel(template, tuple(sorted(buffers)), first_row), first_row, buffers)
 
+    def begin_tail(self) -> None:  # noqa: B027
+        """What follows feeds only the logits."""
+
     def rows_of(self, width: int) -> Tensor:
         return self.graph.temporary(self.bounds.rows * width)
 

@@ -60,6 +60,8 @@ class Program(TypedDict):
     max_rows: int
     max_context: int
     launches: list[Launch]
+    tail: NotRequired[int]
+    """From this launch on nothing is cached, so only tokens whose logits are read need the work."""
 
 
 class Variant(TypedDict):

@@ -17,7 +17,7 @@ from kilnlm_compile.kernels.builder import Template
 from kilnlm_compile.kernels.cpu.attention import PARTS, Attention, MergeParts
 from kilnlm_compile.kernels.cpu.builder import CpuBuilder
 from kilnlm_compile.kernels.cpu.isa import ISAS, Isa
-from kilnlm_compile.kernels.cpu.matmul import MatMul, Prepare, prepared_words
+from kilnlm_compile.kernels.cpu.matmul import TOKEN_BLOCK, MatMul, Prepare, prepared_words
 from kilnlm_compile.kernels.cpu.pool import pool_functions
 from kilnlm_compile.kernels.state import MAX_OUTPUTS, Heads
 from kilnlm_compile.operators import Bounds, Operators
@@ -27,7 +27,6 @@ from kilnlm_compile.variants import Product, Variant, attention_variant, product
 from kilnlm_compile.weights import Weights
 
 BATCH = 256
-ATTENTION_TOKENS = 32
 # Past this context, a step of few tokens has too few KV heads to keep every core busy.
 SHORT_CONTEXT, FEW_TOKENS = 128, 16
 # That pass regroups sums, which undoes the templates' order of products and then spills registers.
@@ -43,13 +42,16 @@ class CpuOperators(Operators):
     def kernel(self, template: Template, bindings: tuple[str, ...], first_row: int) -> Kernel:
         return Kernel(template, bindings)
 
+    def begin_tail(self) -> None:
+        self.graph.begin_tail()
+
     def product_variants(self, work: Product) -> list[Variant]:
         prepare = Prepare(work.input, work.format), prepared_words(work.input, work.format, self.bounds.rows)
         return [product_variant("cpu", work, partial(MatMul, single=self.bounds.rows == 1), prepare=prepare)]
 
     def attention_variants(self, heads: Heads) -> list[Variant]:
         rows, split = self.bounds.rows, self.bounds.rows <= FEW_TOKENS and self.bounds.context > SHORT_CONTEXT
-        template = Attention(heads, min(rows, ATTENTION_TOKENS), split, self.shared)
+        template = Attention(heads, min(rows, TOKEN_BLOCK), split, self.shared)
         return [attention_variant("cpu", heads, template, splits=PARTS if split else 1, rows=rows, merger=MergeParts)]
 
 

@@ -115,7 +115,7 @@ class _Pool:
 
     def __init__(self, library: ctypes.CDLL, threads: int) -> None:
         self._run, self._serve = library[native.RUN], library[native.SERVE]
-        self._run.argtypes, self._serve.argtypes = [ctypes.c_uint64] * 5, [ctypes.c_uint64] * 2
+        self._run.argtypes, self._serve.argtypes = [ctypes.c_uint64] * 7, [ctypes.c_uint64] * 2
         self._memory = _zeros(threads * native.SCRATCH_BYTES + 8 * native.CONTROL_WORDS)
         control = self._memory[threads * native.SCRATCH_BYTES :].view(np.uint64)
         # The libraries import nothing, so they are handed the one system call that they use.
@@ -133,7 +133,7 @@ class _Pool:
 
     def run(self, table: NDArray[np.uint64], rows: int) -> None:
         self._wake()
-        self._run(self._control, self._scratch, table.ctypes.data, len(table), rows)
+        self._run(self._control, self._scratch, table.ctypes.data, len(table), rows, 0, 0)
 
     def stop(self) -> None:
         self._stopped = True

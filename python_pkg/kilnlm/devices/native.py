@@ -3,7 +3,10 @@
 import platform
 
 RUN = "kilnlm_run"
-"""`(control, scratch, launches, count, rows)`: run launches in order, with whichever workers are serving."""
+"""`(control, scratch, launches, count, rows, tail, unread)`: run launches in order, with whichever workers are serving.
+
+Those from number `tail` on may leave out the first `unread` rows.
+"""
 SERVE = "kilnlm_serve"
 """`(control, scratch)`: take tasks until nothing has run for a few milliseconds."""
 
@@ -16,7 +19,7 @@ LAUNCH_WORDS = LAUNCH_BUFFERS + MAX_BINDINGS
 
 # So is the control block. Words that are written at different times lie 128 bytes apart.
 THREADS, YIELD = range(2)
-UNCLAIMED, LAUNCH, SIZE, UNITS = range(16, 20)
+UNCLAIMED, LAUNCH, SIZE, FIRST, END = range(16, 21)
 UNFINISHED, RUNNING = range(32, 34)
 CONTROL_WORDS = 48
 

@@ -32,7 +32,7 @@ export async function instantiate({ module, memory, kernels, ...job }: ThreadJob
   const [control, scratch] = [BigInt(job.control), BigInt(job.scratch)];
   return {
     control: new Int32Array(memory.buffer, job.control, UNFINISHED + 1),
-    run: (launch, rows) => run(control, scratch, launch, 1n, rows),
+    run: (launch, rows) => run(control, scratch, launch, 1n, rows, 0n, 0n),
     serve: () => serve(control, scratch),
   };
 }

@@ -13,6 +13,7 @@ from kilnlm.devices import native
 from kilnlm_compile.kernels.builder import Cell
 from kilnlm_compile.kernels.cpu.builder import CpuBuilder
 from kilnlm_compile.kernels.cpu.isa import Isa
+from kilnlm_compile.kernels.cpu.matmul import TOKEN_BLOCK
 from kilnlm_compile.kernels.vectors import Expr, convert, least, select
 
 # A waiting thread spins this often before it starts to offer its core to others.
@@ -87,9 +88,10 @@ class _Pool(CpuBuilder):
             # A claim that comes too late takes the count below zero, where the next launch overwrites it.
             left = self.add(native.UNCLAIMED, -1)
             with self.when(left > 0):
-                launch, size, units = (self.load(self.control, at) for at in (native.LAUNCH, native.SIZE, native.UNITS))
+                fields = native.LAUNCH, native.SIZE, native.FIRST, native.END
+                launch, size, first, end = (self.load(self.control, field) for field in fields)
                 # Tasks go out last first: in causal attention those are the longest.
-                self.execute(launch, (left - 1) * size, least(left * size, units))
+                self.execute(launch, first + (left - 1) * size, least(first + left * size, end))
                 self.add(native.UNFINISHED, -1)
                 idle.value = 0
         with self.when(idle.value > 0):
@@ -99,22 +101,26 @@ class _Pool(CpuBuilder):
                 self.do("call", self.load(self.control, native.YIELD))
 
 
-def _run(k: _Pool, launches: Expr, count: Expr, rows: Expr) -> None:
+def _run(k: _Pool, launches: Expr, count: Expr, rows: Expr, tail: Expr, unread: Expr) -> None:
     threads = k.load(k.control, native.THREADS)
     wanted = k.let(threads * convert("int64", select(rows == 1, TASKS_PER_THREAD_FOR_ONE_ROW, TASKS_PER_THREAD)))
     k.post(native.RUNNING, 1)
     with k.loop(convert("int32", count)) as index:
         launch = k.let(launches + convert("int64", index) * (8 * native.LAUNCH_WORDS))
         per_group = k.load(launch, native.LAUNCH_ROWS_PER_GROUP)
-        units = k.let(k.load(launch, native.LAUNCH_GROUPS) * tirx.truncdiv(rows + per_group - 1, per_group))
+        groups = k.load(launch, native.LAUNCH_GROUPS)
+        # Whole blocks of any kernel, or one launch would read rows that the one before had left out.
+        skipped = select(convert("int64", index) < tail, rows * 0, unread // TOKEN_BLOCK * TOKEN_BLOCK)
+        first = k.let(groups * tirx.truncdiv(skipped, per_group))
+        units = k.let(groups * tirx.truncdiv(rows + per_group - 1, per_group) - first)
         size = k.let(tirx.truncdiv(units + wanted - 1, wanted))
-        alone = tirx.any(units == 1, threads == 1)
+        alone = tirx.any(units <= 1, threads == 1)
         with k.when(alone):
-            k.execute(launch, units * 0, units)
+            k.execute(launch, first, first + units)
         with k.when(tirx.Not(alone)):
             tasks = k.let(tirx.truncdiv(units + size - 1, size))
-            fields = {native.LAUNCH: launch, native.SIZE: size, native.UNITS: units, native.UNFINISHED: tasks}
-            for field, value in (fields | {native.UNCLAIMED: tasks}).items():
+            fields = {native.LAUNCH: launch, native.SIZE: size, native.FIRST: first, native.END: first + units}
+            for field, value in (fields | {native.UNFINISHED: tasks, native.UNCLAIMED: tasks}).items():
                 k.post(field, value)
             idle, unfinished = k.cell(0), k.cell(tasks)
             with k.repeat_while(unfinished.value > 0):
@@ -134,6 +140,6 @@ def _serve(k: _Pool) -> None:
 
 def pool_functions(isa: Isa) -> dict[str, Any]:
     return {
-        native.RUN: _Pool(isa).build(native.RUN, _run, "launches", "count", "rows"),
+        native.RUN: _Pool(isa).build(native.RUN, _run, "launches", "count", "rows", "tail", "unread"),
         native.SERVE: _Pool(isa).build(native.SERVE, _serve),
     }
