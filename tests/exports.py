@@ -182,7 +182,7 @@ def assert_holds_exactly(artifact, checkpoint, bits):
     spec = Spec(**artifact.manifest["spec"])
     origins = map_tensors(locate(str(checkpoint)).checkpoint(), spec, describe_weights(spec, F16))
     for matrix, stack in origins.matrices.items():
-        blocks = artifact.tensor(f"{matrix.name}.0").view(np.uint32)
+        blocks = np.frombuffer(artifact.tensor(f"{matrix.name}.0"), np.uint32)
         format = Format("", bits(matrix.name))
         values = Quantized.unpack(format, blocks.reshape(-1, matrix.columns // 32, format.block_words)).values()
         np.testing.assert_array_equal(values[: matrix.rows], stack.read(range(matrix.rows)), matrix.name)

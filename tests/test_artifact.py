@@ -2,11 +2,13 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from checkpoints import edit_json
 from kilnlm import KilnError
 from kilnlm.artifact import Artifact
+from kilnlm.memory import address_of
 from kilnlm_compile.pipeline import compile_model
 
 SHARD = "weights/00000.safetensors"
@@ -21,8 +23,8 @@ def test_tensors_are_read_only_views_of_one_mapping(folder):
     artifact = Artifact.open(folder)
     rope, head = artifact.tensor("rope"), artifact.tensor("head.0")
     entries = artifact.manifest["tensors"]
-    assert head.ctypes.data - rope.ctypes.data == entries["head.0"]["offset"] - entries["rope"]["offset"]
-    assert not head.flags.writeable
+    assert address_of(head) - address_of(rope) == entries["head.0"]["offset"] - entries["rope"]["offset"]
+    assert head.readonly and address_of(head) == np.asarray(head).ctypes.data
     with pytest.raises(KilnError, match="lists no tensor tail"):
         artifact.tensor("tail")
 

@@ -52,10 +52,12 @@ def watch_steps(model, monkeypatch):
         if calls[0].stage == "layers":
             state = HostState(plan["state"])
             state.words[: len(words)] = words
-            positions = state.tokens[state.outputs[: words[OUTPUT_COUNT], OUTPUT_TOKEN], TOKEN_POSITION]
+            positions = [
+                state.tokens[state.outputs[n, OUTPUT_TOKEN], TOKEN_POSITION] for n in range(words[OUTPUT_COUNT])
+            ]
             data = model.device.read(LOGITS, 4 * max(len(positions), 1) * plan["logits_stride"])()
             rows = np.frombuffer(data, np.float32).reshape(-1, plan["logits_stride"])[:, : model.engine.vocab_size]
-            steps.append((calls[0].rows, list(zip(positions.tolist(), rows, strict=False))))
+            steps.append((calls[0].rows, list(zip(positions, rows, strict=False))))
 
     monkeypatch.setattr(model.device, "submit", watched)
     return steps

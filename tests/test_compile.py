@@ -66,7 +66,7 @@ def stored_rows(artifact, matrix):
         values *= blocks[..., 64 * bits :].copy().view(np.float16).swapaxes(1, 2).reshape(-1, groups, 1, 1)
     if matrix.rotated:
         values = values.reshape(-1, 32) @ (-1.0) ** np.bitwise_count(np.arange(32)[:, None] & np.arange(32))
-    gain = artifact.tensor(matrix.gain.name).view(np.float32) if matrix.gain else 1
+    gain = np.frombuffer(artifact.tensor(matrix.gain.name), np.float32) if matrix.gain else 1
     return values.reshape(-1, matrix.columns)[: matrix.rows] * gain
 
 
@@ -88,7 +88,7 @@ def test_the_rotary_frequencies_are_those_of_transformers(tmp_path, compile_weig
     checkpoint = make_checkpoint(tmp_path / "model", rope_theta=5e5)
     radians = LlamaRotaryEmbedding(LlamaConfig.from_pretrained(checkpoint)).inv_freq.double()
     turns = np.pad((radians / (2 * torch.pi) * 2**32).numpy(), (0, 8))
-    np.testing.assert_allclose(compile_weights(checkpoint).tensor("rope").view(np.uint32), turns, rtol=1e-6, atol=0.5)
+    np.testing.assert_allclose(compile_weights(checkpoint).tensor("rope").cast("I"), turns, rtol=1e-6, atol=0.5)
 
 
 @pytest.mark.parametrize(
@@ -196,7 +196,7 @@ def test_a_real_model_becomes_small_valid_shards_in_little_memory(real_checkpoin
     names = []
     for path in (artifact.folder / "weights").iterdir():
         for name, values in load_file(path).items():
-            assert artifact.tensor(name).ctypes.data % 64 == 0
+            assert np.asarray(artifact.tensor(name)).ctypes.data % 64 == 0
             assert artifact.tensor(name).tobytes() == values.tobytes()
             names.append(name)
     assert sorted(names) == sorted(artifact.manifest["tensors"])

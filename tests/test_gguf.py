@@ -95,8 +95,8 @@ def test_tensors_are_those_that_transformers_reads(file):
 
 def test_frequency_factors_divide(file, tiny_checkpoint, tmp_path):
     factors = np.arange(1, 9, dtype=np.float32)
-    scaled = compiled(file(changes={"rope_freqs.weight": factors}), tmp_path / "a").tensor("rope").view(np.uint32)
-    plain = compiled(tiny_checkpoint, tmp_path / "b").tensor("rope").view(np.uint32)
+    scaled = np.array(compiled(file(changes={"rope_freqs.weight": factors}), tmp_path / "a").tensor("rope").cast("I"))
+    plain = np.array(compiled(tiny_checkpoint, tmp_path / "b").tensor("rope").cast("I"))
     np.testing.assert_allclose(scaled[:8], plain[:8] / factors, atol=1)
 
 

@@ -86,7 +86,7 @@ def test_on_a_quantized_base_only_the_changed_matrices_are_rounded_again(tiny_ch
     base = write_gguf(tiny_checkpoint, tmp_path / "tiny.gguf", {"": "Q8_0"})
     plain, merged = compiled(base, tmp_path / "a", quant=None), compiled(base, tmp_path / "b", quant=None, lora=adapter)
     assert (merged.manifest["name"], merged.manifest["quant"]) == ("tiny+adapter", "q8")
-    changed = {name for name in plain.manifest["tensors"] if (plain.tensor(name) != merged.tensor(name)).any()}
+    changed = {name for name in plain.manifest["tensors"] if plain.tensor(name) != merged.tensor(name)}
     assert changed == {f"layers.{layer}.qkv.{part}" for layer in "01" for part in ("0", "gain")}
 
 

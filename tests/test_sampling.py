@@ -133,10 +133,9 @@ def test_a_reply_follows_the_reference(model, s, constrained):
 
 
 def entries_of(state, output):
-    record = state.outputs[output]
-    rows = state.words[record[plan.OUTPUT_ENTRIES_AT] :][: record[plan.OUTPUT_ENTRIES] * plan.ENTRY_WORDS].reshape(
-        -1, 3
-    )
+    record = state.output(output)
+    words = state.words[record[plan.OUTPUT_ENTRIES_AT] :][: record[plan.OUTPUT_ENTRIES] * plan.ENTRY_WORDS]
+    rows = np.reshape(words, (-1, plan.ENTRY_WORDS))
     return sorted((int(token), float(bias.view(np.float32)), int(uses)) for token, bias, uses in rows)
 
 
@@ -145,11 +144,11 @@ def entries_of(state, output):
 def test_entries_follow_the_window_and_drafts_leave_no_trace(prompt, reply, draft, window):
     s, state = Sampling(logit_bias={2: 0.5}, repeat_last_n=window, **PENALTIES), HostState(state_layout(32, 64, 8))
     sampler = Sampler(Request(prompt, s, 64), 8)
-    state.outputs[:, plan.OUTPUT_TOKEN] = range(32)
+    state.set_sources(list(range(32)))
     for count, token in enumerate(reply):
         tokens, position = [*prompt, *reply[:count], *draft], len(prompt) - 1 + count
         state.clear_lists()
-        state.tokens[:, plan.TOKEN_POSITION] = range(position, position + 32)
+        np.asarray(state.tokens)[:, plan.TOKEN_POSITION] = range(position, position + 32)
         sampler.write(state, 0)
         sampler.write_draft(state, 0, draft)
         for output, end in enumerate(range(position, len(tokens))):
@@ -185,7 +184,7 @@ def test_both_runtimes_write_the_same_record():
     ]
     words = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
     theirs = HostState(layout)
-    theirs.words[: len(words)] = words
+    theirs.words[: len(words)] = np.int32(words)
     assert theirs.outputs.tolist() == state.outputs.tolist()
     assert entries_of(theirs, 0) == entries_of(state, 0)
     assert words[state.outputs[0, plan.OUTPUT_MASK_AT]] == 77

@@ -54,7 +54,7 @@ class HashDevice:
             for half, position in ((half, position) for half in self._windows for position in range(PAGE)):
                 cache[slot(half, plan.COPY_TO, position)] = cache.get(slot(half, plan.COPY_FROM, position))
             return
-        tokens = state.tokens[: calls[0].rows].tolist()
+        tokens = state.tokens.tolist()[: calls[0].rows]
         self.rows += len(tokens)
         for token, position, table, long in tokens:
             token = int(self._sampled[-1 - token]) if token < 0 else token

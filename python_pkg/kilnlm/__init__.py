@@ -12,7 +12,7 @@ __all__ = ["Chunk", "KilnError", "Model", "Stream", "load"]
 
 
 def __getattr__(name: str) -> object:
-    # Imported on first use, so that `kilnlm --help` does not wait for NumPy.
+    # Imported on first use, so that `kilnlm --help` does not wait for the engine.
     if name in __all__:
         return getattr(import_module("kilnlm.model"), name)
     raise AttributeError(f"module 'kilnlm' has no attribute {name!r}")

@@ -1,15 +1,11 @@
 """Reads an artifact, the folder that docs/artifact.md describes."""
 
-import hashlib
 import mmap
 import os
 import re
 from pathlib import Path
 from typing import Any, NotRequired, Self, TypedDict
 from weakref import WeakValueDictionary
-
-import numpy as np
-from numpy.typing import NDArray
 
 from kilnlm.errors import KilnError
 from kilnlm.jsonfile import misfit, read_json
@@ -93,7 +89,7 @@ class Artifact:
         plan: Plan = read_json(self.folder / target / PLAN_FILE)
         return plan
 
-    def tensor(self, name: str) -> NDArray[np.uint8]:
+    def tensor(self, name: str) -> memoryview:
         """A tensor's bytes, as a read-only view that keeps its shard mapped."""
         entry = self.manifest["tensors"].get(name)
         if entry is None:
@@ -102,9 +98,11 @@ class Artifact:
         if shard is None:
             with (self.folder / entry["file"]).open("rb") as file:
                 shard = self._shards[entry["file"]] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return np.frombuffer(shard, np.uint8, entry["bytes"], entry["offset"])
+        return memoryview(shard)[entry["offset"] :][: entry["bytes"]]
 
     def verify(self) -> None:
+        import hashlib  # It loads OpenSSL, which is 4 MB that a run does not need.
+
         for name, entry in self.manifest["files"].items():
             with (self.folder / name).open("rb") as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != entry["sha256"]:

@@ -4,7 +4,6 @@ A mark goes in front of each one in the template, and passes through rendering w
 tokens, so it does not matter how a template cuts or joins the text of messages.
 """
 
-import json
 import os
 import re
 from collections.abc import Iterable
@@ -77,11 +76,17 @@ class Controls:
         Encoding the pieces between control tokens apart would not do: the spaces that a piece gains or loses
         depend on its neighbours.
         """
-        description = json.loads(self._tokenizer.json)
-        for token in description["added_tokens"]:
-            if token["content"] in self._names:
-                token.update(content=_TOKEN + token["content"], normalized=False)
-        return tokenizers.Tokenizer.from_str(json.dumps(description))
+        original = self._tokenizer.library
+        aliased = tokenizers.Tokenizer(original.model)
+        aliased.normalizer, aliased.pre_tokenizer = original.normalizer, original.pre_tokenizer
+        aliased.add_tokens([self._alias(token) for _, token in sorted(original.get_added_tokens_decoder().items())])
+        return aliased
+
+    def _alias(self, token: tokenizers.AddedToken) -> tokenizers.AddedToken:
+        if token.content not in self._names:
+            return token
+        flags = {flag: getattr(token, flag) for flag in ("single_word", "lstrip", "rstrip", "special")}
+        return tokenizers.AddedToken(_TOKEN + token.content, normalized=False, **flags)
 
     @cached_property
     def _original_ids(self) -> dict[int, int]:

@@ -11,9 +11,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
-import numpy as np
-from numpy.typing import NDArray
-
 from kilnlm.devices.base import Device
 from kilnlm.errors import KilnError
 from kilnlm.jobs import MAX_UNREAD, Generation, Job, Logits
@@ -25,6 +22,9 @@ from kilnlm.steps import Stepper
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
+
+    import numpy as np
+    from numpy.typing import NDArray
 
 # An event loop takes its time from the cores that compute, so a crowd of tasks gets tokens in bursts this far apart.
 BURST_SECONDS = 0.05
@@ -116,11 +116,11 @@ class Engine:
         with self._running(job):
             await self.wait_for(job)
 
-    def logits(self, tokens: Sequence[int], skip: int = 0) -> NDArray[np.float32]:
+    def logits(self, tokens: Sequence[int], skip: int = 0) -> "NDArray[np.float32]":
         self.complete(job := Logits(tokens, skip, self.vocab_size))
         return job.rows
 
-    def last_logits(self) -> NDArray[np.float32]:
+    def last_logits(self) -> "NDArray[np.float32]":
         """What the latest step's first output sampled from."""
         with self._claimed():
             self.check_open()

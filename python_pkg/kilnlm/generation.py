@@ -5,10 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from kilnlm.artifact import Manifest
 from kilnlm.errors import ContextLengthError, KilnError
@@ -23,10 +20,14 @@ from kilnlm.tokenizer import Tokenizer
 from kilnlm.vocabulary import Logprobs, Vocabulary
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
     from kilnlm.structured.grammar import Grammars
     from kilnlm.template import ChatTemplate, Templates
 
-TokenIds = Sequence[int] | NDArray[np.integer]
+TokenIds: TypeAlias = "Sequence[int] | NDArray[np.integer]"
+Prompt: TypeAlias = "str | TokenIds"
 
 _CHAT_OPTIONS = ("tools", "chat_template_kwargs")
 
@@ -40,7 +41,7 @@ class ReplyOptions(GenerateOptions, total=False):
 
 
 class Generator:
-    def __init__(self, manifest: Manifest, tokenizer_json: str, chat_template: "Templates | None") -> None:
+    def __init__(self, manifest: Manifest, tokenizer_json: str | bytes, chat_template: "Templates | None") -> None:
         self._manifest = manifest
         self._context_length = manifest["context_length"]
         self.tokenizer = Tokenizer(tokenizer_json, manifest["stop_token_ids"], self._context_length)
@@ -57,7 +58,7 @@ class Generator:
 
     def check_ids(self, ids: TokenIds) -> list[int]:
         """The ids as a list, if they are in the vocabulary and fit the context."""
-        if isinstance(ids, np.ndarray):
+        if hasattr(ids, "tolist"):
             ids = ids.tolist()
         if not isinstance(ids, list | tuple | range):
             raise KilnError(f"Expected a list of token ids, not {reprlib.repr(ids)}.")
@@ -74,7 +75,7 @@ class Generator:
                 raise KilnError(f"A token id must be an integer from 0 to {highest}, not {reprlib.repr(token_id)}.")
         return [int(token_id) for token_id in ids]
 
-    def encode_prompt(self, text_or_ids: str | TokenIds) -> list[int]:
+    def encode_prompt(self, text_or_ids: Prompt) -> list[int]:
         """The ids of a prompt that leaves room for a reply."""
         ids = self.check_ids(self.tokenizer.encode(text_or_ids) if isinstance(text_or_ids, str) else text_or_ids)
         if len(ids) == self._context_length:
@@ -83,7 +84,7 @@ class Generator:
             )
         return ids
 
-    def reply(self, text_or_ids: str | TokenIds, options: Mapping[str, Any]) -> Reply:
+    def reply(self, text_or_ids: Prompt, options: Mapping[str, Any]) -> Reply:
         """Bad input fails here, not at the first chunk."""
         for name in _CHAT_OPTIONS:
             if options.get(name) is not None:

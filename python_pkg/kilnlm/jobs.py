@@ -4,9 +4,6 @@ from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
-from numpy.typing import NDArray
-
 from kilnlm.errors import KilnError
 from kilnlm.kv_cache import Lease
 from kilnlm.plan import MAX_TOP_LOGPROBS
@@ -68,7 +65,7 @@ class Generation(Job):
             self.sampler.write_draft(state, output, draft)
         self.tokens.append(-1 - output)
 
-    def accept(self, sampled: NDArray[np.int32], output: int, positions: range, draft: Sequence[int]) -> int:
+    def accept(self, sampled: memoryview, output: int, positions: range, draft: Sequence[int]) -> int:
         """A draw after a drafted token counts only if that token was what the draw before it gave."""
         for count, position in enumerate(positions):
             draw = self.sampler.accept(sampled, output + count)
@@ -101,7 +98,7 @@ class Scoring(Job):
         for index, position in enumerate(positions, output):
             self.sampler.write(state, index, self._targets[position])
 
-    def accept(self, sampled: NDArray[np.int32], output: int, positions: range, draft: Sequence[int]) -> int:
+    def accept(self, sampled: memoryview, output: int, positions: range, draft: Sequence[int]) -> int:
         self.draws[positions.start :] = (self.sampler.accept(sampled, output + row) for row in range(len(positions)))
         if len(self.draws) == len(self._targets):
             self.ended = True
@@ -112,5 +109,7 @@ class Logits(Job):
     """A row for each position after the first `skip`, computed afresh whatever the cache holds."""
 
     def __init__(self, tokens: Sequence[int], skip: int, vocab_size: int) -> None:
+        import numpy as np
+
         super().__init__(tokens)
         self.skip, self.rows = skip, np.empty((len(tokens) - skip, vocab_size), np.float32)

@@ -1,10 +1,13 @@
 """Reads and writes JSON files, and checks their content against a type."""
 
 import json
+from functools import cache
 from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints, is_typeddict
 
 from kilnlm.errors import KilnError
+
+_fields_of = cache(get_type_hints)
 
 
 def read_json(path: Path, shape: Any = dict) -> Any:
@@ -30,7 +33,7 @@ def misfit(value: Any, shape: Any, where: str = "") -> str | None:
     if shape is not Any and type(value) is not kind and (type(value), kind) != (int, float):
         return f"{where or 'its content'} should be {kind.__name__}, not {type(value).__name__}"
     if is_typeddict(shape):
-        fields: dict[Any, Any] = get_type_hints(shape)
+        fields: dict[Any, Any] = _fields_of(shape)
     elif get_args(shape):
         fields = dict.fromkeys(value if kind is dict else range(len(value)), get_args(shape)[-1])
     else:

@@ -1,13 +1,11 @@
 """Lends the pages of the KV cache to sequences, which share any prefix that is there already."""
 
-import hashlib
+from _blake2 import blake2b  # This is `hashlib`'s own, without the 4 MB of OpenSSL that it loads.
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
-
-import numpy as np
 
 from kilnlm.pages import Found, Pool
 from kilnlm.plan import PAGE_BITS, Buffer, Plan
@@ -126,9 +124,9 @@ class Lease:
         self.long = long
         self.length = match.length
         """Tokens whose keys are in the cache, or will be once the steps submitted so far have run."""
-        self.table = np.zeros(cache.table_size, np.int32)
+        self.table = memoryview(bytearray(4 * cache.table_size)).cast("i")
         self.spans = [Span(kind, cache.first_page(kind, match.length)) for kind in cache.kinds]
-        self._cache, self._keys, self._halves = cache, match.keys, self.table.view(np.uint16).reshape(-1, 2)
+        self._cache, self._keys, self._halves = cache, match.keys, self.table.cast("B").cast("H")
         whole, rest = divmod(match.length, cache.page_size)
         self._recorded, source = match.length - rest, 0
         for span, found in zip(self.spans, match.found, strict=True):
@@ -138,7 +136,7 @@ class Lease:
                 self._append(span, span.kind.pool.take_to_continue(Found(rest, found[whole].page)))
                 source |= found[whole].page << span.kind.half * PAGE_BITS
         if rest and source != self.table[whole]:
-            cache.copy_page(source, int(self.table[whole]))
+            cache.copy_page(source, self.table[whole])
 
     def grow(self, count: int) -> bool:
         """Get the pages for that many more tokens, if there are any left."""
@@ -172,7 +170,7 @@ class Lease:
                 span.kind.pool.release(span.pages.pop())
 
     def _append(self, span: Span, page: int) -> None:
-        self._halves[span.first + len(span.pages), span.kind.half] = page
+        self._halves[2 * (span.first + len(span.pages)) + span.kind.half] = page
         span.pages.append(page)
 
 
@@ -182,4 +180,4 @@ def _caches(plan: Plan) -> list[Buffer]:
 
 def _next_key(key: bytes, tokens: list[int]) -> bytes:
     # Users choose the tokens, and a collision would hand one of them another's keys.
-    return hashlib.blake2b(key + array("i", tokens).tobytes(), digest_size=32).digest()
+    return blake2b(key + array("i", tokens).tobytes(), digest_size=32).digest()

@@ -1,20 +1,18 @@
 """The public face of a loaded artifact."""
 
-import json
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Self, Unpack
 
-import numpy as np
-from numpy.typing import NDArray
-
 from kilnlm.artifact import TOKENIZER_FILE, Artifact
 from kilnlm.devices import open_device
 from kilnlm.engine import Engine
 from kilnlm.errors import KilnError
-from kilnlm.generation import Generator, ReplyOptions, TokenIds
+from kilnlm.generation import Generator, Prompt, ReplyOptions, TokenIds
 from kilnlm.jobs import Scoring
+from kilnlm.jsonfile import read_json
+from kilnlm.memory import release_freed
 from kilnlm.reply import Chunk
 from kilnlm.speculation import DraftModel, Speculator
 from kilnlm.stream import Stream, read_together
@@ -22,6 +20,9 @@ from kilnlm.template_files import artifact_templates
 from kilnlm.vocabulary import Logprobs
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
     from kilnlm.template import ChatTemplate, Message
 
 __all__ = ["Chunk", "Model", "Stream", "load"]
@@ -42,7 +43,7 @@ class Model:
     def template(self) -> "ChatTemplate":
         return self.generator.template
 
-    def logits(self, token_ids: TokenIds) -> NDArray[np.float32]:
+    def logits(self, token_ids: TokenIds) -> "NDArray[np.float32]":
         """The next token's logits after each position, as `[position, token]`."""
         return self.engine.logits(self.generator.check_ids(token_ids))
 
@@ -59,7 +60,7 @@ class Model:
         await self.engine.complete_async(job)
         return await asyncio.to_thread(list, map(self.generator.describe, job.draws))
 
-    def generate(self, text_or_ids: str | TokenIds, **options: Unpack[ReplyOptions]) -> Stream:
+    def generate(self, text_or_ids: Prompt, **options: Unpack[ReplyOptions]) -> Stream:
         """Continue a prompt, one chunk for each token. Special tokens written in the text count as tokens."""
         self.engine.check_open()
         return Stream(self.engine, self.generator.reply(text_or_ids, options))
@@ -111,6 +112,8 @@ def load(
     manifest, templates = artifact_templates(artifact, chat_template)
     generator = Generator(manifest, _read(artifact, TOKENIZER_FILE), templates)
     smaller = None if draft is None else _draft_for(artifact, Artifact.open(draft))
+    # Parsing a tokenizer takes twice the memory that it keeps. That goes back before the weights come in.
+    release_freed()
     with ExitStack() as resources:
         opened, plan = open_device(artifact, device, threads, portable, cache_mb)
         resources.callback(opened.close)
@@ -127,14 +130,14 @@ def load(
 
 
 def _draft_for(artifact: Artifact, draft: Artifact) -> Artifact:
-    ours, theirs = (json.loads(_read(each, TOKENIZER_FILE))["model"]["vocab"] for each in (artifact, draft))
+    ours, theirs = (read_json(each.folder / TOKENIZER_FILE)["model"]["vocab"] for each in (artifact, draft))
     if ours != theirs:
         raise KilnError(f"{draft.folder} cannot draft for {artifact.folder}: their tokenizers have different tokens.")
     return draft
 
 
-def _read(artifact: Artifact, name: str) -> str:
+def _read(artifact: Artifact, name: str) -> bytes:
     try:
-        return (artifact.folder / name).read_text("utf-8")
-    except (OSError, ValueError) as error:
+        return (artifact.folder / name).read_bytes()
+    except OSError as error:
         raise KilnError(f"Cannot read {artifact.folder / name}: {error}") from error

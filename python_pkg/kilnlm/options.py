@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, TypedDict
 
-import numpy as np
-
 from kilnlm.errors import KilnError
 from kilnlm.plan import MAX_BIASES, MAX_TOP_LOGPROBS
 from kilnlm.sampling import Sampling
@@ -133,7 +131,7 @@ def _biases(given: Mapping[Any, Any], vocab_size: int) -> dict[int, float]:
 
 def _checked(name: str, value: Any, rule: Rule) -> Any:
     # A NumPy number would round the limits to its own precision when compared.
-    value, (expected, accepts) = value.item() if isinstance(value, np.generic) else value, rule
+    value, (expected, accepts) = value.item() if getattr(value, "shape", None) == () else value, rule
     if not accepts(value):
         raise KilnError(f"{name} must be {expected}, not {reprlib.repr(value)}.")
     return value

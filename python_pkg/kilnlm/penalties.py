@@ -1,12 +1,10 @@
 """The list of tokens that have a bias or a penalty, which the sampler reads from the state."""
 
+from array import array
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
-from kilnlm.plan import ENTRY_BIAS, ENTRY_TOKEN, ENTRY_USES, ENTRY_WORDS
+from kilnlm.plan import ENTRY_TOKEN, ENTRY_USES, ENTRY_WORDS
 
 UNSEEN = -1
 
@@ -14,37 +12,39 @@ UNSEEN = -1
 class Entries:
     """One for each token that has a bias or is in a window of the sequence. Moving the window by one costs O(1)."""
 
-    def __init__(self, prompt: Sequence[int], bias: Mapping[int, float], window: range, capacity: int) -> None:
+    def __init__(self, prompt: Sequence[int], bias: Mapping[int, float], window: range) -> None:
         """The window starts within the prompt."""
         self.tokens = list(prompt)
         self._prompt_length, self._bias, self._window = len(prompt), bias, window
         self._seen = Counter(self.tokens[window.start : window.stop])
-        listed = [*self._seen, *(bias.keys() - self._seen.keys())]
-        self._slots = dict(zip(listed, range(len(listed)), strict=True))
-        self._rows = np.zeros((capacity + len(bias), ENTRY_WORDS), np.int32)
-        self._rows[: len(listed), ENTRY_TOKEN] = listed
-        self._rows[len(self._seen) : len(listed), ENTRY_USES] = UNSEEN
-        self._rows.view(np.float32)[[self._slots[token] for token in bias], ENTRY_BIAS] = list(bias.values())
+        self._words, self._starts = array("i"), dict[int, int]()
+        bits = dict(zip(bias, array("i", array("f", bias.values()).tobytes()), strict=True))
+        for token in self._seen.keys() | bias.keys():
+            self._add(token, bits.get(token, 0), 0 if token in self._seen else UNSEEN)
 
-    def over(self, window: range) -> NDArray[np.int32]:
+    def over(self, window: range) -> "array[int]":
         old, self._window = self._window, window
         for position in (*range(window.start, old.start), *range(old.stop, window.stop)):
             self._count(position, 1)
         for position in (*range(old.start, window.start), *range(window.stop, old.stop)):
             self._count(position, -1)
-        return self._rows[: len(self._slots)]
+        return self._words
+
+    def _add(self, token: int, bias_bits: int, uses: int) -> None:
+        self._starts[token] = len(self._words)
+        self._words.extend((token, bias_bits, uses))
 
     def _count(self, position: int, change: int) -> None:
-        token, rows = self.tokens[position], self._rows
-        if token not in self._slots:
-            rows[self._slots.setdefault(token, len(self._slots))] = token, 0, UNSEEN
-        slot = self._slots[token]
+        token, words = self.tokens[position], self._words
+        if token not in self._starts:
+            self._add(token, 0, UNSEEN)
+        start = self._starts[token]
         self._seen[token] += change
         if self._seen[token]:
-            rows[slot, ENTRY_USES] = max(rows[slot, ENTRY_USES], 0) + change * (position >= self._prompt_length)
+            words[start + ENTRY_USES] = max(words[start + ENTRY_USES], 0) + change * (position >= self._prompt_length)
         elif token in self._bias:
-            rows[slot, ENTRY_USES] = UNSEEN
+            words[start + ENTRY_USES] = UNSEEN
         else:
-            rows[slot] = rows[len(self._slots) - 1]
-            self._slots[int(rows[slot, ENTRY_TOKEN])] = slot
-            del self._slots[token]
+            words[start : start + ENTRY_WORDS] = words[-ENTRY_WORDS:]
+            self._starts[words[start + ENTRY_TOKEN]] = start
+            del words[-ENTRY_WORDS:], self._starts[token]

@@ -3,14 +3,15 @@
 import struct
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from kilnlm import plan
 from kilnlm.penalties import Entries
 from kilnlm.state import HostState
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Draw(NamedTuple):
 
 
 class Constraint(Protocol):
-    def mask(self) -> NDArray[np.int32]:
+    def mask(self) -> "NDArray[np.int32]":
         """Bit `i % 32` of word `i // 32` is set if token `i` may come next."""
 
     def accept(self, token: int) -> None: ...
@@ -77,23 +78,21 @@ class Sampler:
         penalties = sampling.repetition_penalty - 1, sampling.frequency_penalty, sampling.presence_penalty
         self._penalised, self._entries = any(penalties) and sampling.repeat_last_n != 0, None
         if self._penalised or sampling.logit_bias:
-            length = len(request.prompt)
-            capacity = min(length + request.max_tokens + plan.MAX_OUTPUTS, vocab_size) * self._penalised
-            self._entries = Entries(request.prompt, sampling.logit_bias, self._window(length - 1), capacity)
+            self._entries = Entries(request.prompt, sampling.logit_bias, self._window(len(request.prompt) - 1))
 
     def write(self, state: HostState, output: int, target: int | None = None) -> None:
         """Fill in the record of an output that names its token already. A `target` is reported in place of a draw."""
-        record = state.outputs[output]
+        record = state.output(output)
         record[plan.OUTPUT_TOKEN + 1 :] = self._record[plan.OUTPUT_TOKEN + 1 :]
         if target is not None:
             record[plan.OUTPUT_TARGET] = target + 1
         if self._mask is not None:
             record[plan.OUTPUT_MASK_AT] = state.add_list(self._mask)
         if self._entries:
-            position = int(state.tokens[record[plan.OUTPUT_TOKEN], plan.TOKEN_POSITION])
+            position = state.tokens[record[plan.OUTPUT_TOKEN], plan.TOKEN_POSITION]
             entries = self._entries.over(self._window(position))
-            record[plan.OUTPUT_ENTRIES_AT] = state.add_list(entries.reshape(-1))
-            record[plan.OUTPUT_ENTRIES] = len(entries)
+            record[plan.OUTPUT_ENTRIES_AT] = state.add_list(entries)
+            record[plan.OUTPUT_ENTRIES] = len(entries) // plan.ENTRY_WORDS
             record[plan.OUTPUT_OWN_USE] = self._penalised * (1 + (position >= len(self._request.prompt)))
 
     def write_draft(self, state: HostState, output: int, draft: Sequence[int]) -> None:
@@ -107,7 +106,7 @@ class Sampler:
             self._entries.over(self._window(known - 1))
         del tokens[known:]
 
-    def accept(self, sampled: NDArray[np.int32], output: int) -> Draw:
+    def accept(self, sampled: memoryview, output: int) -> Draw:
         token, request, sampling = int(sampled[output]), self._request, self._sampling
         self._draws += 1
         if self._entries:
@@ -121,7 +120,7 @@ class Sampler:
         self._record[plan.OUTPUT_MU] = details[plan.DETAIL_MU]
         if not sampling.logprobs:
             return Draw(token)
-        numbers = details.view(np.float32).tolist()
+        numbers = struct.unpack(f"{len(details)}f", details)
         total, ids = numbers[plan.DETAIL_LOG_TOTAL], details[plan.DETAIL_TOP_IDS :][: sampling.top_logprobs].tolist()
         top = [(each, numbers[plan.DETAIL_TOP_LOGITS + rank] - total) for rank, each in enumerate(ids)]
         return Draw(token, numbers[plan.DETAIL_LOGIT] - total, top)
@@ -136,20 +135,19 @@ class Sampler:
             max(first, position + 1 - sampling.repeat_last_n) if sampling.repeat_last_n > 0 else first, position
         )
 
-    def _next_mask(self) -> NDArray[np.int32] | None:
+    def _next_mask(self) -> memoryview | None:
         if self._request.constraint is None:
             return None
-        given, mask = self._request.constraint.mask(), np.zeros(-(-self._vocab_size // 32), np.int32)
-        mask[: len(given)] = given[: len(mask)]
-        return mask
+        size = 4 * -(-self._vocab_size // 32)
+        return memoryview(self._request.constraint.mask().tobytes()[:size].ljust(size, b"\0")).cast("i")
 
 
-def _record(s: Sampling, vocab_size: int) -> NDArray[np.int32]:
+def _record(s: Sampling, vocab_size: int) -> memoryview:
     """In the order of `plan.OUTPUT_...`. A `top_k` that keeps everything is off."""
     integers = 0, s.seed % 2**64, s.top_k * (s.top_k < vocab_size), s.mirostat, s.logprobs * (1 + s.top_logprobs)
     filters = s.temperature, s.tfs_z, s.typical_p, s.top_p, s.min_p
     penalties = s.repetition_penalty, s.frequency_penalty, s.presence_penalty
-    record = np.zeros(plan.OUTPUT_WORDS, np.int32)
     mirostat = s.mirostat_tau, s.mirostat_eta, 2 * s.mirostat_tau
-    struct.pack_into("<iQ3i11f", record.data, 0, *integers, *filters, *penalties, *mirostat)
+    record = memoryview(bytearray(4 * plan.OUTPUT_WORDS)).cast("i")
+    struct.pack_into("<iQ3i11f", record, 0, *integers, *filters, *penalties, *mirostat)
     return record

@@ -2,10 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, NamedTuple
 
 from kilnlm import plan as layout
 from kilnlm.devices.base import Call, Device
@@ -16,6 +13,10 @@ from kilnlm.plan import Plan, Stage
 from kilnlm.scheduler import Run, Scheduler
 from kilnlm.speculation import Speculator
 from kilnlm.state import HostState
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 
 class _Outputs(NamedTuple):
@@ -64,7 +65,9 @@ class Stepper:
         self._in_flight = self._accepting = None
         self.scheduler.restart(forget)
 
-    def read_logits(self, rows: int) -> NDArray[np.float32]:
+    def read_logits(self, rows: int) -> "NDArray[np.float32]":
+        import numpy as np
+
         data = self._device.read(layout.LOGITS, 4 * rows * self._plan["logits_stride"])()
         return np.frombuffer(data, np.float32).reshape(rows, -1)[:, : self._vocab_size]
 
@@ -96,15 +99,14 @@ class Stepper:
             table = state.add_list(lease.table[: -(-(end + len(draft)) // page_size)])
             for position, token in enumerate([*job.tokens[start:end], *draft], start):
                 records += token, position, table, lease.long
-        state.tokens.reshape(-1)[: len(records)] = records
-        state.outputs[: len(sources), layout.OUTPUT_TOKEN] = sources
+        state.set_tokens(records)
+        state.set_sources(sources)
         for each in outputs:
             each.job.write(state, each.first, each.positions, each.draft)
         rows = len(records) // layout.TOKEN_WORDS
         calls = [self._call("layers", rows, max(run.end + len(run.draft) for run in runs))]
         if sources:
             calls += self._call("head", len(sources)), self._call("sample", len(sources))
-        state.words[layout.TOKEN_COUNT], state.words[layout.OUTPUT_COUNT] = rows, len(sources)
         self._device.submit(state.used(), calls)
         # Even with no output, so that the host stays at most one step ahead.
         words = max((each.job.sampler.result_words * len(sources) for each in outputs), default=1)
@@ -123,7 +125,7 @@ class Stepper:
         earlier, self._in_flight = self._in_flight, following
         if earlier is None:
             return
-        sampled = np.frombuffer(earlier.sampled(), np.int32)
+        sampled = memoryview(earlier.sampled()).cast("i")
         for job, first, positions, draft in earlier.outputs:
             if not job.ended:
                 self._accepting = job
@@ -136,16 +138,16 @@ class Stepper:
     def _fill_logits(self, job: Logits, positions: range, first_row: int) -> None:
         for first in positions[:: len(self._state.outputs)]:
             some = range(first, min(first + len(self._state.outputs), positions.stop))
-            self._state.outputs[: len(some), layout.OUTPUT_TOKEN] = [first_row + position for position in some]
-            self._state.words[layout.OUTPUT_COUNT] = len(some)
+            self._state.set_sources([first_row + position for position in some])
             self._device.submit(self._state.used(), [self._call("head", len(some))])
             job.rows[first - job.skip : some.stop - job.skip] = self.read_logits(len(some))
         if positions.stop == len(job.tokens):
             job.ended = True
 
     def _copy_page(self, source: int, destination: int) -> None:
-        self._state.words[[layout.COPY_FROM, layout.COPY_TO]] = source, destination
-        self._device.submit(self._state.words[: layout.HEADER_WORDS], [self._call("copy", 1)])
+        words = self._state.words
+        words[layout.COPY_FROM], words[layout.COPY_TO] = source, destination
+        self._device.submit(words[: layout.HEADER_WORDS], [self._call("copy", 1)])
 
     def _call(self, stage: Stage, rows: int, context: int = 0) -> Call:
         for index, program in enumerate(self._plan["stages"][stage]):

@@ -16,12 +16,12 @@ _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 
 class Tokenizer:
-    def __init__(self, tokenizer_json: str, stop_token_ids: Sequence[int], context_length: int) -> None:
+    def __init__(self, source: str | bytes, stop_token_ids: Sequence[int], context_length: int) -> None:
+        """`source` is the content of a `tokenizer.json`."""
         try:
-            self.library = tokenizers.Tokenizer.from_str(tokenizer_json)
+            self.library = tokenizers.Tokenizer.from_buffer(source.encode() if isinstance(source, str) else source)
         except Exception as error:  # The library raises nothing narrower.
             raise KilnError(f"The model's tokenizer is damaged: {error}") from error
-        self.json = tokenizer_json
         self.max_characters = max(_SHORT_TEXT, _MAX_CHARACTERS_PER_TOKEN * context_length)
         self._context_length = context_length
         added = self.library.get_added_tokens_decoder()

@@ -22,7 +22,7 @@ class Rig:
         self.rng = np.random.default_rng(0)
         self.key_run, self.quantized_tolerance = key_run, tolerance
         self.host = host = HostState(self.layout)
-        self.state, self.tokens, self.outputs = host.words, host.tokens, host.outputs
+        self.state, self.tokens, self.outputs = map(np.asarray, (host.words, host.tokens, host.outputs))
         self.contents, self.expected = {}, {}
 
     def normal(self, *shape):

@@ -51,7 +51,7 @@ def written_texts(spec: Spec, weights: Weights, tokenizer: TokenizerExport, draf
         remedy = "Give --calibration-text, or --no-calibrate."
         raise KilnError(f"The model cannot run here to write its calibration text. {error} {remedy}") from error
     enlarge_cache(plan, math.inf)
-    tensors = {name: values.reshape(-1).view(np.uint8) for name, values in draft}
+    tensors = {name: values.reshape(-1).view(np.uint8).data for name, values in draft}
     texts = [prompt[:length] for prompt in _prompts(tokenizer)]
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

@@ -6,7 +6,6 @@ from itertools import cycle, islice
 from typing import TypedDict
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kilnlm import plan
 from kilnlm.devices.webgpu import WebGpuDevice
@@ -45,10 +44,10 @@ class Timing(TypedDict):
     gigabytes_per_second: float
 
 
-def noise(size: int) -> NDArray[np.uint8]:
+def noise(size: int) -> memoryview:
     """Bytes that are small, finite numbers whether they are read as f16 or as f32."""
     values = np.random.default_rng(0).uniform(-0.02, 0.02, 2**16).astype(np.float16)
-    return np.resize(values, size // 2).view(np.uint8)
+    return np.resize(values, size // 2).view(np.uint8).data
 
 
 def time_suite(suite: Suite, repeats: int) -> tuple[str, list[Timing]]:

@@ -10,9 +10,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypedDict, cast
 
-import numpy as np
-from numpy.typing import NDArray
-
 from kilnlm import plan as layout
 from kilnlm.bench.speed import Work
 from kilnlm.bench.traffic import bytes_read
@@ -37,7 +34,7 @@ class KernelTime(TypedDict):
 
 
 class _Step(NamedTuple):
-    state: NDArray[np.int32]
+    state: memoryview
     calls: Sequence[Call]
 
 
@@ -47,9 +44,9 @@ class _Recorder:
     def __init__(self, device: Device) -> None:
         self._device, self.steps = device, list[_Step]()
 
-    def submit(self, state: NDArray[np.int32], calls: Sequence[Call]) -> None:
+    def submit(self, state: memoryview, calls: Sequence[Call]) -> None:
         if calls[0].stage == "layers":
-            self.steps.append(_Step(state.copy(), calls))
+            self.steps.append(_Step(memoryview(state.tobytes()).cast("i"), calls))
         self._device.submit(state, calls)
 
     def __getattr__(self, name: str) -> Any:
@@ -60,7 +57,7 @@ def profile(device: Device, plan: Plan, vocab_size: int, work: Work, rounds: int
     """A whole prefill, or one step of decoding after the prompts. The last entry is everything run as usual."""
     plan = with_variants(plan, {name: each["variant"] for name, each in getattr(device, "choices", {}).items()})
     steps = _record(device, plan, vocab_size, work)
-    counts, sizes, batches = Counter[str](), Counter[str](), list[tuple[str, NDArray[np.int32], list[Launch], int]]()
+    counts, sizes, batches = Counter[str](), Counter[str](), list[tuple[str, memoryview, list[Launch], int]]()
     for state, calls in steps:
         programs = [(plan["stages"][stage][index]["launches"], rows) for stage, index, rows in calls]
         named = [(_label(plan, same[0]), same, rows) for launches, rows in programs for same in _by_role(launches)]
@@ -126,7 +123,7 @@ def _label(plan: Plan, launch: Launch) -> str:
     return f"{launch['kernel']} {LAYER.sub('', largest).split('.')[0]}".strip()
 
 
-def _lengths(plan: Plan, state: NDArray[np.int32]) -> list[int]:
+def _lengths(plan: Plan, state: memoryview) -> list[int]:
     records = state[plan["state"]["tokens_at"] :][: state[layout.TOKEN_COUNT] * layout.TOKEN_WORDS]
-    tokens = records.reshape(-1, layout.TOKEN_WORDS).tolist()
+    tokens = [records[start:] for start in range(0, len(records), layout.TOKEN_WORDS)]
     return list({token[layout.TOKEN_PAGE_TABLE]: token[layout.TOKEN_POSITION] + 1 for token in tokens}.values())

@@ -6,13 +6,14 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from types import FrameType
 
-from kilnlm.cli import bench, chat, compile, demo, evaluate, inspect, run, serve, site
 from kilnlm.cli.terminal import note, show
 from kilnlm.errors import KilnError
 
-COMMANDS = (compile, run, chat, serve, inspect, bench, evaluate, site, demo)
+COMMANDS = ("compile", "run", "chat", "serve", "inspect", "bench", "eval", "site", "demo")
+MODULES = {"eval": "evaluate"}
 # Shells report death by a signal as this plus the signal's number.
 SIGNALLED = 128
 SIGPIPE = 13
@@ -32,8 +33,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action=_Version, nargs=0, default=argparse.SUPPRESS, help="print the version")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in COMMANDS:
-        command.add_parser(subparsers)
+    argv = sys.argv[1:] if argv is None else argv
+    # The others would only slow its start.
+    for command in argv[:1] if argv and argv[0] in COMMANDS else COMMANDS:
+        import_module(f"kilnlm.cli.{MODULES.get(command, command)}").add_parser(subparsers)
     arguments = parser.parse_args(argv)
 
     for stream, errors in (sys.stdout, "replace"), (sys.stdin, "surrogateescape"):

@@ -1,8 +1,7 @@
 """Devices, and the choice among them."""
 
-import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kilnlm.artifact import Artifact
@@ -39,12 +38,18 @@ def open_device(
         except KilnError as error:
             failures[candidate] = error
             continue
-        for failure in failures.values():
-            if not isinstance(failure, NoDeviceError):
-                logging.getLogger("kilnlm").warning("Using %s. %s", candidate, failure)
+        _warn_of(failures.values(), candidate)
         return opened
     reasons = " ".join(dict.fromkeys(map(str, failures.values())))
     raise KilnError(reasons or f"{artifact.folder} has no target that this kilnlm can run.")
+
+
+def _warn_of(failures: Iterable[KilnError], chosen: str) -> None:
+    for failure in failures:
+        if not isinstance(failure, NoDeviceError):
+            import logging
+
+            logging.getLogger("kilnlm").warning("Using %s. %s", chosen, failure)
 
 
 def _open(

@@ -3,13 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from kilnlm.errors import KilnError
 from kilnlm.plan import Kernel, Launch, Program, Stage
 
-Tensors = Callable[[str], NDArray[np.uint8]]
+Tensors = Callable[[str], memoryview]
 """The bytes of a stored tensor, by name."""
 
 
@@ -33,10 +30,10 @@ class Device(Protocol):
     asynchronous: bool
     """Whether `submit` returns before the work is done, so that queueing the next step early pays."""
 
-    def submit(self, state: NDArray[np.int32], calls: Sequence[Call]) -> None:
+    def submit(self, state: memoryview, calls: Sequence[Call]) -> None:
         """Write the state buffer, then run the programs in order."""
 
-    def run(self, state: NDArray[np.int32], launches: Sequence[Launch], rows: int) -> float:
+    def run(self, state: memoryview, launches: Sequence[Launch], rows: int) -> float:
         """Write the state buffer, run the launches and wait. Returns their seconds, without the host's preparation."""
 
     def read(self, buffer: str, size: int) -> Callable[[], bytes]:
@@ -63,7 +60,7 @@ class Gpu(Device, Protocol):
     def load(self, kernels: Mapping[str, Kernel]) -> dict[str, str]:
         """Compile those that are not loaded yet. Returns the reason for each one that the driver refuses."""
 
-    def write(self, buffer: str, offset: int, data: NDArray[np.uint8]) -> None: ...
+    def write(self, buffer: str, offset: int, data: memoryview) -> None: ...
 
     def clear(self, buffer: str) -> None: ...
 

@@ -1,24 +1,22 @@
 """Replays a plan on the processor: mapped weights, and one native call for each step."""
 
 import ctypes
-import mmap
 import os
 import sys
 import threading
 import time
 import weakref
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
-from numpy.typing import NDArray
-
 from kilnlm.devices import native
 from kilnlm.devices.base import Call, Tensors
+from kilnlm.devices.features import processor_features
 from kilnlm.errors import KilnError
+from kilnlm.memory import address_of, zeros
 from kilnlm.plan import STATE, Launch, Library, Plan
 
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
@@ -32,8 +30,9 @@ def choose_library(plan: Mapping[str, Any]) -> Library:
     if not ours:
         built = ", ".join(dict.fromkeys(library["platform"] for library in libraries))
         raise KilnError(f"This model's CPU kernels are for {built}. Compile it with --cpu-platform {platform}.")
+    features = processor_features()
     for library in ours:
-        missing = [feature for feature in library["features"] if not __cpu_features__.get(feature)]
+        missing = [feature for feature in library["features"] if feature not in features]
         if not missing:
             return library
     raise KilnError(f"This processor lacks {', '.join(missing)}, which the CPU kernels need.")
@@ -54,22 +53,22 @@ class CpuDevice:
         try:
             self._library = ctypes.CDLL(str(library.resolve()))
             self._buffers = {
-                name: tensors(buffer["tensors"][0]) if buffer["tensors"] else _zeros(buffer["bytes"])
+                name: tensors(buffer["tensors"][0]) if buffer["tensors"] else zeros(buffer["bytes"])
                 for name, buffer in plan["buffers"].items()
             }
         except OSError as error:
             raise KilnError(f"Could not load the model on the CPU: {error}") from error
         self.threads = threads or default_threads()
         self.description = f"{library.name.split('-')[2]}, {self.threads} thread{'s' * (self.threads > 1)}"
-        self._state = self._buffers[STATE].view(np.int32)
-        self._addresses = {name: buffer.ctypes.data for name, buffer in self._buffers.items()}
+        self._state = memoryview(self._buffers[STATE])
+        self._addresses = {name: address_of(buffer) for name, buffer in self._buffers.items()}
         self._stages = plan["stages"]
-        self._tables: dict[tuple[object, ...], NDArray[np.uint64]] = {}
+        self._tables: dict[tuple[object, ...], array[int]] = {}
         self._pool = _Pool(self._library, self.threads)
         self._stop = weakref.finalize(self, self._pool.stop)
 
-    def submit(self, state: NDArray[np.int32], calls: Sequence[Call]) -> None:
-        self._state[: len(state)] = state
+    def submit(self, state: memoryview, calls: Sequence[Call]) -> None:
+        self._state[: state.nbytes] = memoryview(state).cast("B")
         # The stages of a decoding step have equally many rows, so they are one native call.
         for rows, alike in groupby(calls, lambda call: call.rows):
             key = tuple(call[:2] for call in alike)
@@ -78,9 +77,9 @@ class CpuDevice:
                 self._tables[key] = self._table(launches)
             self._pool.run(self._tables[key], rows)
 
-    def run(self, state: NDArray[np.int32], launches: Sequence[Launch], rows: int) -> float:
+    def run(self, state: memoryview, launches: Sequence[Launch], rows: int) -> float:
         table = self._table(launches)
-        self._state[: len(state)] = state
+        self._state[: state.nbytes] = memoryview(state).cast("B")
         started = time.perf_counter()
         self._pool.run(table, rows)
         return time.perf_counter() - started
@@ -95,19 +94,14 @@ class CpuDevice:
         self._addresses.clear()
         self._buffers.clear()
 
-    def _table(self, launches: Sequence[Launch]) -> NDArray[np.uint64]:
-        rows = [
-            [
-                _address(self._library[launch["kernel"]]),
-                launch["groups"],
-                launch["rows_per_group"],
-                launch.get("first_row", 0),
-                *(self._addresses[name] for name in launch["buffers"]),
-                *[0] * (native.MAX_BINDINGS - len(launch["buffers"])),
-            ]
-            for launch in launches
-        ]
-        return np.array(rows, np.uint64)
+    def _table(self, launches: Sequence[Launch]) -> "array[int]":
+        kernels = {name: _address(self._library[name]) for name in {launch["kernel"] for launch in launches}}
+        table = array("Q")
+        for launch in launches:
+            buffers = [self._addresses[name] for name in launch["buffers"]]
+            sizes = launch["groups"], launch["rows_per_group"], launch.get("first_row", 0)
+            table.extend([kernels[launch["kernel"]], *sizes, *buffers, *[0] * (native.MAX_BINDINGS - len(buffers))])
+        return table
 
 
 class _Pool:
@@ -116,24 +110,25 @@ class _Pool:
     def __init__(self, library: ctypes.CDLL, threads: int) -> None:
         self._run, self._serve = library[native.RUN], library[native.SERVE]
         self._run.argtypes, self._serve.argtypes = [ctypes.c_uint64] * 7, [ctypes.c_uint64] * 2
-        self._memory = _zeros(threads * native.SCRATCH_BYTES + 8 * native.CONTROL_WORDS)
-        control = self._memory[threads * native.SCRATCH_BYTES :].view(np.uint64)
+        self._memory = zeros(threads * native.SCRATCH_BYTES + 8 * native.CONTROL_WORDS)
+        control = self._memory[threads * native.SCRATCH_BYTES :].cast("Q")
         # The libraries import nothing, so they are handed the one system call that they use.
         if sys.platform == "win32":
             give_way = ctypes.windll.kernel32.SwitchToThread
         else:
             give_way = ctypes.CDLL(None).sched_yield
         control[native.THREADS], control[native.YIELD] = threads, _address(give_way)
-        self._control, self._scratch = control.ctypes.data, self._memory.ctypes.data
+        self._control, self._scratch = address_of(control), address_of(self._memory)
         self._stopped = False
         self._alarms = [threading.Event() for _ in range(threads - 1)]
         for index, alarm in enumerate(self._alarms, 1):
             scratch = self._scratch + index * native.SCRATCH_BYTES
             threading.Thread(target=self._work, args=(alarm, scratch), name="kilnlm worker", daemon=True).start()
 
-    def run(self, table: NDArray[np.uint64], rows: int) -> None:
+    def run(self, table: "array[int]", rows: int) -> None:
         self._wake()
-        self._run(self._control, self._scratch, table.ctypes.data, len(table), rows, 0, 0)
+        address, words = table.buffer_info()
+        self._run(self._control, self._scratch, address, words // native.LAUNCH_WORDS, rows, 0, 0)
 
     def stop(self) -> None:
         self._stopped = True
@@ -148,11 +143,6 @@ class _Pool:
         while not self._stopped and alarm.wait():
             alarm.clear()
             self._serve(self._control, scratch)
-
-
-def _zeros(size: int) -> NDArray[np.uint8]:
-    """Page-aligned, and backed by memory only once it is touched: a cache costs what the conversation uses."""
-    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
 
 
 def _address(function: object) -> int:

@@ -9,9 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
-import numpy as np
 import wgpu
-from numpy.typing import NDArray
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 from kilnlm.devices.base import Call, NoDeviceError, Tensors
@@ -125,11 +123,11 @@ class WebGpuDevice:
                 raise KilnError(f"{self.description} could not load the model: {error}") from error
             raise
 
-    def submit(self, state: NDArray[np.int32], calls: Sequence[Call]) -> None:
+    def submit(self, state: memoryview, calls: Sequence[Call]) -> None:
         work = ((self._programs[stage][program], rows) for stage, program, rows in calls)
         self._execute(state, self._encode(work))
 
-    def run(self, state: NDArray[np.int32], launches: Sequence[Launch], rows: int) -> float:
+    def run(self, state: memoryview, launches: Sequence[Launch], rows: int) -> float:
         commands = list(self._encode([(map(self._bound, launches), rows)]))
         started = time.perf_counter()
         self._execute(state, commands)
@@ -157,7 +155,7 @@ class WebGpuDevice:
         # What tuning read back is not read again.
         self._staging.clear()
 
-    def write(self, buffer: str, offset: int, data: NDArray[np.uint8]) -> None:
+    def write(self, buffer: str, offset: int, data: memoryview) -> None:
         self._device.queue.write_buffer(self._buffers[buffer], offset, data)
         # Hands the upload over, so that its staging memory is freed as loading goes on.
         self._device.queue.submit([])
@@ -235,7 +233,7 @@ class WebGpuDevice:
         compute.end()
         yield encoder.finish()
 
-    def _execute(self, state: NDArray[np.int32], commands: Iterable[Any]) -> None:
+    def _execute(self, state: memoryview, commands: Iterable[Any]) -> None:
         self._device.queue.write_buffer(self._buffers[STATE], 0, state)
         for command_buffer in commands:
             self._device.queue.submit([command_buffer])

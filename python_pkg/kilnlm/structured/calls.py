@@ -1,7 +1,7 @@
 """The ways in which models write tool calls, and a reader that picks the calls out of streamed text."""
 
 import json
-import secrets
+import os
 import string
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -132,7 +132,8 @@ class CallParser:
             self._release()
             return
         # Mistral's templates take no other kind of id.
-        call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+        letters = string.ascii_letters + string.digits
+        call_id = "".join(letters[byte % len(letters)] for byte in os.urandom(9))
         self._calls.append({"index": self.count, "id": call_id, "type": "function", "function": function})
         self.count += 1
         self._state, self._held = "tail", []

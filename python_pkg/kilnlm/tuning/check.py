@@ -33,7 +33,7 @@ class Checker:
 
     def passes(self, launches: Sequence[plan.Launch]) -> bool:
         for fill, words in zip(self._check["fills"], self._contents, strict=True):
-            self._gpu.write(self._roles[fill["buffer"]], 4 * fill["at"], words.view(np.uint8))
+            self._gpu.write(self._roles[fill["buffer"]], 4 * fill["at"], words.view(np.uint8).data)
         self._gpu.run(self._state, launches, self._check["rows"])
         return all(map(self._matches, self._check["expected"]))
 

@@ -8,9 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 from cuda.bindings import driver
-from numpy.typing import NDArray
 
 from kilnlm.devices.base import Call, Tensors
 from kilnlm.devices.cuda.card import Card, OutOfMemoryError, checked, find_card
@@ -18,6 +16,7 @@ from kilnlm.devices.cuda.cubins import CompileError, cached_cubin, compiler_vers
 from kilnlm.devices.cuda.graphs import Node, build_graph
 from kilnlm.devices.cuda.staging import Staging
 from kilnlm.devices.startup import start, too_little_memory
+from kilnlm.memory import address_of
 from kilnlm.plan import STATE, Kernel, Launch, Plan, Program, Stage
 
 ALIGNMENT = 256
@@ -60,7 +59,7 @@ class CudaDevice:
             self.close()
             raise
 
-    def submit(self, state: NDArray[np.int32], calls: Sequence[Call]) -> None:
+    def submit(self, state: memoryview, calls: Sequence[Call]) -> None:
         # A graph fixes its grids. Blocks past the step's rows do nothing, so powers of two serve every count.
         key = tuple(call._replace(rows=1 << (call.rows - 1).bit_length()) for call in calls)
         with self._current():
@@ -71,7 +70,7 @@ class CudaDevice:
             self._send_state(state)
             checked(driver.cuGraphLaunch(self._graphs[key], self._stream))
 
-    def run(self, state: NDArray[np.int32], launches: Sequence[Launch], rows: int) -> float:
+    def run(self, state: memoryview, launches: Sequence[Launch], rows: int) -> float:
         before, after = self._timers
         with self._current(), ExitStack() as stack:
             graph = self._graph([(launches, rows)])
@@ -110,10 +109,10 @@ class CudaDevice:
         with self._current():
             self._staging.close()
 
-    def write(self, buffer: str, offset: int, data: NDArray[np.uint8]) -> None:
+    def write(self, buffer: str, offset: int, data: memoryview) -> None:
         with self._current():
             address = self._addresses[buffer] + offset
-            checked(driver.cuMemcpyHtoDAsync(address, data.ctypes.data, data.nbytes, self._stream))
+            checked(driver.cuMemcpyHtoDAsync(address, address_of(data), data.nbytes, self._stream))
             checked(driver.cuStreamSynchronize(self._stream))
 
     def clear(self, buffer: str) -> None:
@@ -161,9 +160,9 @@ class CudaDevice:
         checked(driver.cuMemsetD8Async(base, 0, total, self._stream))
         return {name: base + offset for name, offset in offsets.items()}
 
-    def _send_state(self, state: NDArray[np.int32]) -> None:
+    def _send_state(self, state: memoryview) -> None:
         area = self._staging.take("writing the state", state.nbytes)
-        ctypes.memmove(area.address, state.ctypes.data, state.nbytes)
+        ctypes.memmove(area.address, address_of(state), state.nbytes)
         checked(driver.cuMemcpyHtoDAsync(self._addresses[STATE], area.address, state.nbytes, self._stream))
         checked(driver.cuEventRecord(area.copied, self._stream))
 
