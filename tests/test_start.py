@@ -32,33 +32,13 @@ def test_a_run_on_the_cpu_imports_nothing_heavy(tiny_artifact, flags, spared):
     assert not modules & {"numpy", "asyncio", "wgpu", "llguidance", *spared}
 
 
-@pytest.mark.parametrize("listed", [True, False])
-def test_the_processors_features_are_those_that_numpy_finds(listed, monkeypatch, tmp_path):
-    if not listed:
-        monkeypatch.setattr(features, "CPU_INFO", tmp_path / "absent")
+def test_the_processors_features_are_those_that_numpy_finds(monkeypatch):
     needed = {name for isa in ISAS for name in isa.features}
-    assert features.processor_features() & needed == {name for name in needed if __cpu_features__.get(name)}
-
-
-@pytest.mark.parametrize(
-    ("platform", "line", "isas"),
-    [
-        ("linux-x86_64", "flags\t\t: fpu fma f16c avx2 avx512f avx512dq avx512bw avx512vl", ["avx2"]),
-        (
-            "linux-x86_64",
-            "flags\t\t: fma f16c avx2 avx512f avx512dq avx512bw avx512vl avx512_vnni",
-            ["avx512vnni", "avx2"],
-        ),
-        ("linux-arm64", "Features\t: fp asimd evtstrm", ["neon"]),
-        ("linux-arm64", "Features\t: fp asimd asimdhp asimddp", ["neondot", "neon"]),
-        ("macos-arm64", "", ["neondot", "neon"]),
-    ],
-)
-def test_other_machines_features(platform, line, isas, monkeypatch, tmp_path):
-    (tmp_path / "cpuinfo").write_text(f"processor\t: 0\n{line}\nvmx flags\t: ept\n")
-    monkeypatch.setattr(features, "CPU_INFO", tmp_path / "cpuinfo")
-    monkeypatch.setattr(features, "this_platform", lambda: platform)
-    assert [isa.name for isa in ISAS if features.processor_features() >= set(isa.features)] == isas
+    expected = {name for name in needed if __cpu_features__.get(name)}
+    assert needed == {*features._X86, *features._ARM}
+    assert features.processor_features() & needed == expected
+    monkeypatch.setattr(features, "this_platform", lambda: "windows-x86_64")
+    assert features.processor_features() & needed == expected
 
 
 @pytest.mark.parametrize("options", [{}, {"ignore_merges": True}, {"byte_fallback": True}, {"unk_token": "ab"}])

@@ -15,8 +15,8 @@ from kilnlm.jsonfile import read_json
 from kilnlm.template_files import declared_stops, template_file, template_names, turn_end
 from kilnlm_compile import progress
 from kilnlm_compile.config import Config
-from kilnlm_compile.portable import portable_json
 from kilnlm_compile.templates import built_in_template, saved_templates
+from kilnlm_compile.tokenizer_json import tokenizer_json
 from kilnlm_compile.vocabulary import Settings, read_vocabulary
 
 SETTINGS_FILE = "tokenizer_config.json"
@@ -103,7 +103,7 @@ def export_loaded(
         tokenizer.post_processor = TemplateProcessing([bos, "$A"], special_tokens=[(bos, tokenizer.token_to_id(bos))])
 
     added_ids = {token.content: token_id for token_id, token in tokenizer.get_added_tokens_decoder().items()}
-    files = {TOKENIZER_FILE: portable_json(tokenizer)}
+    files = {TOKENIZER_FILE: tokenizer_json(tokenizer)}
     eos_token_id = added_ids[special_tokens["eos_token"]] if "eos_token" in special_tokens else None
     size = max(tokenizer.get_vocab().values(), default=-1) + 1
     return TokenizerExport(files, special_tokens, eos_token_id, size, added_ids).with_templates(templates)
@@ -126,7 +126,7 @@ def within_vocabulary(export: TokenizerExport, rows: int, config: Config) -> Tok
     )
     return replace(
         export,
-        files=export.files | {TOKENIZER_FILE: portable_json(tokenizer)},
+        files=export.files | {TOKENIZER_FILE: tokenizer_json(tokenizer)},
         special_tokens={name: content for name, content in export.special_tokens.items() if content not in spare},
         added_ids={content: token_id for content, token_id in export.added_ids.items() if content not in spare},
         size=size,
