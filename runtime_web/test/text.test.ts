@@ -1,5 +1,6 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
+import { Tokenizer as Library } from "@huggingface/tokenizers";
 import { ContextLengthError, KilnError } from "../src/errors.ts";
 import { Generator } from "../src/text/generation.ts";
 import { createLibrary } from "../src/text/library.ts";
@@ -106,4 +107,20 @@ test("a stop token closes the source", async () => {
 test("a damaged tokenizer is named", () => {
   const [manifest] = toyFiles("byte_level");
   assert.throws(() => new Generator(manifest, "{", null, new ScriptedSource()), kilnError("tokenizer is damaged"));
+});
+
+test("fitting a turn encodes as much text however long the conversation has been", (t) => {
+  const encode = t.mock.method(Library.prototype, "encode");
+  const [short, long] = [60, 600].map((turns) => {
+    const { template } = toyGenerator("byte_level");
+    const messages = Array.from({ length: 2 * turns + 1 }, (_, index) => ({
+      role: index % 2 ? "assistant" : "user",
+      content: `The fire is number ${1000 + index}.`,
+    }));
+    template.fit(messages.slice(0, -2), 400);
+    encode.mock.resetCalls();
+    assert.equal(template.fit(messages, 400).at(-1), messages.at(-1));
+    return encode.mock.calls.reduce((sum, call) => sum + call.arguments[0].length, 0);
+  });
+  assert.ok(long < 2 * short, `${short} characters, and then ${long}`);
 });

@@ -26,6 +26,8 @@ export class ChatTemplate {
   readonly #specialTokens: Record<string, string>;
   readonly #tokenizer: Tokenizer;
   readonly #controls: Controls;
+  /** The tokens in each text of the conversation that was last fitted, so that a turn encodes only what is new. */
+  #sizes = new Map<string, number>();
 
   constructor(templates: Templates, specialTokens: Record<string, string>, tokenizer: Tokenizer) {
     this.#sources = typeof templates === "string" ? { default: templates } : templates;
@@ -82,21 +84,9 @@ export class ChatTemplate {
         throw error;
       }
     };
-    if (fits(turns)) return [...messages];
-    const fixed = this.#size(
-      turns[0]?.role === "system" ? turns[0].content : "",
-      mapStrings(tools ?? null, String, "tools"),
-    );
-    const cuts = [];
-    let [start, sinceCut] = [0, 0];
-    for (const [index, { role, content, tool_calls }] of turns.entries()) {
-      if (role === "user") start = index;
-      if (role === "user" && sinceCut > (room - fixed) / 2) {
-        cuts.push(index);
-        sinceCut = 0;
-      }
-      if (role !== "system") sinceCut += this.#size(content, tool_calls);
-    }
+    const { cuts, last, total } = this.#cuts(turns, room, tools);
+    if (total <= room && fits(turns)) return [...messages];
+    let start = last;
     for (const cut of cuts.reverse()) {
       if (!fits(kept(cut, turns))) break;
       start = cut;
@@ -104,11 +94,29 @@ export class ChatTemplate {
     return kept(start, messages);
   }
 
-  /** About how many tokens a message takes. */
-  #size(content: string, data?: Tools): number {
+  /** Where a conversation may start, where its last turn does, and about how many tokens it has. */
+  #cuts(turns: Turn[], room: number, tools?: Tools): { cuts: number[]; last: number; total: number } {
     const { library, maxCharacters } = this.#tokenizer;
-    const text = content + (data?.length ? JSON.stringify(data) : "");
-    return encodeText(library, text.slice(0, maxCharacters)).length + FRAME_TOKENS;
+    const [known, sizes] = [this.#sizes, new Map<string, number>()];
+    const size = (content: string, data?: Tools) => {
+      const text = (content + (data?.length ? JSON.stringify(data) : "")).slice(0, maxCharacters);
+      const tokens = known.get(text) ?? encodeText(library, text).length + FRAME_TOKENS;
+      sizes.set(text, tokens);
+      return tokens;
+    };
+    const fixed = size(turns[0]?.role === "system" ? turns[0].content : "", mapStrings(tools ?? null, String, "tools"));
+    const cuts = [0];
+    let [last, total, atCut] = [0, fixed, fixed];
+    for (const [index, { role, content, tool_calls }] of turns.entries()) {
+      if (role === "user") last = index;
+      if (role === "user" && total - atCut > (room - fixed) / 2) {
+        cuts.push(index);
+        atCut = total;
+      }
+      if (role !== "system") total += size(content, tool_calls);
+    }
+    this.#sizes = sizes;
+    return { cuts, last, total };
   }
 
   #marked(turns: Turn[], tools: Tools = null, variables: Variables = null): string {
