@@ -25,9 +25,22 @@ export interface ModelInfo extends ModelSummary {
 }
 
 /** Both are called again if the model is loaded again. */
-export interface BackendEvents {
+export interface LoadEvents {
   progress(progress: Progress): void;
   started(info: ModelInfo): void;
+}
+
+export interface BackendEvents extends LoadEvents {
+  items(stream: number, items: unknown[]): void;
+}
+
+/** Items that come quicker than a screen can show them share a message, since each message wakes the page's thread. */
+const FRAME_MS = 16;
+
+interface Stream {
+  chunks: AsyncGenerator<unknown>;
+  stop: AbortController;
+  sentAt: number;
 }
 
 interface Running extends Started {
@@ -35,7 +48,7 @@ interface Running extends Started {
 }
 
 export class Backend {
-  readonly #streams = new Map<number, { chunks: AsyncGenerator<unknown>; stop: AbortController }>();
+  readonly #streams = new Map<number, Stream>();
   #lastStream = 0;
   readonly #floor = new Floor();
   /** Nothing else uses the device while it is replaced or timed. */
@@ -71,7 +84,7 @@ export class Backend {
     return Reflect.apply(template[method], template, args);
   }
 
-  /** Checks a request and returns its stream's number. No work starts before `next`. */
+  /** Checks a request and returns its stream's number. No work starts before `pull`. */
   async open(input: Input, options: GenerateOptions): Promise<{ stream: number; promptTokens: number }> {
     const { prompt, chunks } = await this.#generator.open(input, options);
     return { stream: this.#register((signal) => this.#stoppable(prompt, chunks, signal)), promptTokens: prompt.length };
@@ -82,10 +95,9 @@ export class Backend {
     return this.#register((signal) => this.#profile(signal));
   }
 
-  /** The stream's next item, or nothing once it has ended. Calls may overlap, and are answered in order. */
-  next(stream: number): Promise<unknown> {
-    const step = async () => (await this.#streams.get(stream)?.chunks.next())?.value;
-    return this.#floor.run(stream, () => this.#turns.run(step));
+  /** Sends the stream's next items as events, and says whether it has more. Calls may overlap, and run in order. */
+  pull(stream: number, count: number): Promise<boolean> {
+    return this.#floor.run(stream, () => this.#turns.run(() => this.#send(stream, count)));
   }
 
   close(stream: number): void {
@@ -132,8 +144,29 @@ export class Backend {
 
   #register(start: (signal: AbortSignal) => AsyncGenerator<unknown>): number {
     const stop = new AbortController();
-    this.#streams.set(++this.#lastStream, { chunks: start(stop.signal), stop });
+    this.#streams.set(++this.#lastStream, { chunks: start(stop.signal), stop, sentAt: -Infinity });
     return this.#lastStream;
+  }
+
+  async #send(id: number, count: number): Promise<boolean> {
+    const stream = this.#streams.get(id);
+    if (!stream) return false;
+    const held: unknown[] = [];
+    const flush = () => {
+      if (held.length) this.events.items(id, held.splice(0));
+      stream.sentAt = performance.now();
+    };
+    try {
+      for (let made = 0; made < count; made++) {
+        const { done, value } = await stream.chunks.next();
+        if (done) return false;
+        held.push(value);
+        if (performance.now() >= stream.sentAt + FRAME_MS) flush();
+      }
+      return true;
+    } finally {
+      flush();
+    }
   }
 
   async *#stoppable(prompt: number[], chunks: AsyncGenerator<Chunk>, signal: AbortSignal): AsyncGenerator<Chunk> {

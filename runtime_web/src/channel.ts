@@ -3,7 +3,8 @@
 import { ERROR_CLASSES, KilnError, messageOf } from "./errors.ts";
 import type { Port } from "./spawn.ts";
 
-type Message = { id: number } & (
+/** A call with no id gets no answer. */
+type Message = { id?: number } & (
   | { method: string; args: unknown[] }
   | { value: unknown }
   // Cloning an error drops its class, so it travels by name.
@@ -19,7 +20,7 @@ export function moved(bytes: Uint8Array): Uint8Array {
 }
 
 export class Channel {
-  readonly #pending = new Map<number, { resolve(value: never): void; reject(error: unknown): void }>();
+  readonly #pending = new Map<number | undefined, { resolve(value: never): void; reject(error: unknown): void }>();
   #lastId = 0;
   #failure: KilnError | undefined;
 
@@ -29,7 +30,7 @@ export class Channel {
     private readonly answer: (method: string, args: unknown[]) => unknown,
   ) {
     port.listen(
-      (message: Message) => this.#receive(message),
+      (message: Message) => this.#failure || this.#receive(message),
       (error) => this.close(error),
     );
   }
@@ -43,6 +44,10 @@ export class Channel {
     });
   }
 
+  tell(method: string, ...args: unknown[]): void {
+    this.port.post({ method, args });
+  }
+
   /** Ends the worker. Calls that wait, and later ones, fail. */
   close(failure: KilnError): void {
     this.#failure ??= failure;
@@ -51,22 +56,26 @@ export class Channel {
     this.#pending.clear();
   }
 
-  async #receive(message: Message): Promise<void> {
-    if (this.#failure) return;
+  #receive(message: Message): void {
     const { id } = message;
     if ("method" in message) {
-      try {
-        this.#post({ id, value: await this.answer(message.method, message.args) });
-      } catch (error) {
-        const { name = "Error", stack } = error instanceof Error ? error : {};
-        this.#post({ id, error: { name, message: messageOf(error), stack } });
-      }
+      if (id) this.#serve(id, message.method, message.args);
+      else this.answer(message.method, message.args);
       return;
     }
     const caller = this.#pending.get(id);
     this.#pending.delete(id);
     if ("value" in message) caller?.resolve(message.value as never);
     else caller?.reject(Object.assign(new (ERROR_CLASSES[message.error.name] ?? Error)(), message.error));
+  }
+
+  async #serve(id: number, method: string, args: unknown[]): Promise<void> {
+    try {
+      this.#post({ id, value: await this.answer(method, args) });
+    } catch (error) {
+      const { name = "Error", stack } = error instanceof Error ? error : {};
+      this.#post({ id, error: { name, message: messageOf(error), stack } });
+    }
   }
 
   #post(message: Message): void {

@@ -1,13 +1,16 @@
 /** Calls on a backend, which look the same whether it runs on this thread or in a worker. */
 
-import { Backend, type BackendEvents } from "./backend.ts";
+import { Backend, type LoadEvents } from "./backend.ts";
 import { Channel } from "./channel.ts";
 import { disposed } from "./errors.ts";
 import { borrowedFetch, FetchLender } from "./files/relay.ts";
 import type { Fetch } from "./files/source.ts";
 import type { Settings } from "./loader.ts";
-import { droppable } from "./promises.ts";
 import { type Port, spawn } from "./spawn.ts";
+import { Streams } from "./streams.ts";
+
+/** A worker runs a little ahead, so that a page that is busy painting does not leave the device idle. */
+const WORKER_BATCH = 4;
 
 export type Method = Exclude<keyof Backend, "load">;
 
@@ -16,19 +19,20 @@ export interface Connection {
   call<M extends Method>(method: M, ...args: Parameters<Backend[M]>): Promise<Awaited<ReturnType<Backend[M]>>>;
   /** Lets go of everything, at once. Later calls fail. */
   close(): void;
-  /** How many chunks to ask for at once. */
-  window: number;
+  streams: Streams;
 }
 
-export function connectLocally(events: BackendEvents, fetch?: Fetch): Connection {
-  let backend: Backend | undefined = new Backend(events);
+export function connectLocally(events: LoadEvents, fetch?: Fetch): Connection {
+  const call: Connection["call"] = async (method, ...args): Promise<never> => {
+    if (!backend) throw disposed();
+    return invoke(backend, method, args);
+  };
+  const streams = new Streams(call, 1);
+  let backend: Backend | undefined = new Backend({ ...events, items: streams.deliver.bind(streams) });
   return {
-    window: 1,
+    call,
+    streams,
     load: async (url, settings) => backend?.load({ url, fetch }, settings),
-    async call(method, ...args): Promise<never> {
-      if (!backend) throw disposed();
-      return invoke(backend, method, args);
-    },
     close() {
       backend?.dispose();
       backend = undefined;
@@ -36,14 +40,16 @@ export function connectLocally(events: BackendEvents, fetch?: Fetch): Connection
   };
 }
 
-export function connectToWorker(events: BackendEvents, fetch?: Fetch): Connection {
+export function connectToWorker(events: LoadEvents, fetch?: Fetch): Connection {
   const lender = fetch && new FetchLender(fetch);
-  const channel = new Channel(spawn("backend"), (name, args) => invoke(name in events ? events : lender, name, args));
+  const call: Connection["call"] = (method, ...args) => channel.call(method, ...args);
+  const streams = new Streams(call, WORKER_BATCH);
+  const all = { ...events, items: streams.deliver.bind(streams) };
+  const channel = new Channel(spawn("backend"), (name, args) => invoke(name in all ? all : lender, name, args));
   return {
-    // The worker runs a little ahead, so that a page that is busy painting does not leave the device idle.
-    window: 4,
+    call,
+    streams,
     load: (url, settings) => channel.call("load", url, settings, Boolean(fetch)),
-    call: (method, ...args) => channel.call(method, ...args),
     close() {
       channel.close(disposed());
       lender?.end();
@@ -54,8 +60,9 @@ export function connectToWorker(events: BackendEvents, fetch?: Fetch): Connectio
 /** The worker's side: one backend, answering its calls. */
 export function serveBackend(port: Port): void {
   const backend = new Backend({
-    progress: (progress) => droppable(channel.call("progress", progress)),
-    started: (info) => droppable(channel.call("started", info)),
+    progress: (progress) => channel.tell("progress", progress),
+    started: (info) => channel.tell("started", info),
+    items: (stream, items) => channel.tell("items", stream, items),
   });
   const channel: Channel = new Channel(port, (method, args) => {
     if (method !== "load") return invoke(backend, method, args);

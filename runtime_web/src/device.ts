@@ -20,13 +20,22 @@ export interface DeviceInfo {
 export interface Call {
   launches: Launch[];
   rows: number;
+  /** Launches from `tail` on may leave out the first `unread` rows, whose logits nobody wants. */
+  tail?: number;
+  unread?: number;
 }
+
+/** The arguments of `submit`. */
+export type Step = [state: Int32Array<ArrayBuffer>, calls: Call[]];
 
 export interface Device {
   /** Writes the first bytes of the state buffer, then queues the programs in order. */
   submit(state: Int32Array<ArrayBuffer>, calls: Call[]): void;
-  /** Queues a copy of a buffer's first bytes. Two reads of `sampled` may be in flight at once, and one of `logits`. */
-  read(buffer: string, size: number): Promise<ArrayBuffer>;
+  /**
+   * Queues a copy of a buffer's first bytes, in one submit with the step that comes `before` it.
+   * Two reads of `sampled` may be in flight at once, and one of `logits`.
+   */
+  read(buffer: string, size: number, before?: Step): Promise<ArrayBuffer>;
   /** Resolves once everything queued so far is done. */
   wait(): Promise<void>;
   /** Frees the device's memory. Work in flight fails, and so does every later call. */

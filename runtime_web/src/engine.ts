@@ -55,7 +55,7 @@ export class Engine implements TokenSource {
       await this.#rewind(0, tokens.length);
       for (let start = 0; start < tokens.length; start += max_tokens) {
         const batch = tokens.slice(start, start + max_tokens);
-        this.#extend(batch);
+        this.#extend(batch, 0);
         for (let first = 0; first < batch.length; first += max_outputs) {
           result.push(...(await this.#head(first, Math.min(max_outputs, batch.length - first))));
         }
@@ -99,48 +99,46 @@ export class Engine implements TokenSource {
     let running: Promise<void> | undefined;
     for (let start = this.#cached.length; start < tokens.length - batch; start += batch) {
       signal?.throwIfAborted();
-      this.#extend(tokens.slice(start, start + batch));
+      this.#extend(tokens.slice(start, start + batch), batch);
       const queued = droppable(this.device.wait());
       await running;
       running = queued;
     }
   }
 
-  #extend(batch: number[]): void {
-    this.device.submit(this.#state, [this.#layers(batch, this.#cached.length)]);
+  #extend(batch: number[], unread: number): void {
+    this.device.submit(this.#state, [this.#layers(batch, this.#cached.length, unread)]);
     this.#cached.push(...batch);
   }
 
   #toLogits(batch: number[], position: number): Call[] {
     placeOutputs(this.#state, this.plan.state, batch.length - 1, 1);
-    return [this.#layers(batch, position), this.#call("head", 1)];
+    return [this.#layers(batch, position, batch.length - 1), this.#call("head", 1)];
   }
 
   #sample(sampler: Sampler, position: number, before: Call[], mask?: Int32Array): Promise<ArrayBuffer> {
     const state = sampler.write(new Int32Array(this.#state.buffer), position, mask);
-    this.device.submit(state, [...before, this.#call("sample", 1)]);
-    return droppable(this.device.read(SAMPLED, 4 * sampler.resultWords));
+    return droppable(this.device.read(SAMPLED, 4 * sampler.resultWords, [state, [...before, this.#call("sample", 1)]]));
   }
 
   async #head(first: number, rows: number): Promise<Float32Array[]> {
     placeOutputs(this.#state, this.plan.state, first, rows);
-    this.device.submit(this.#state, [this.#call("head", rows)]);
     const rowBytes = 4 * this.plan.logits_stride;
-    const data = await this.device.read(LOGITS, rows * rowBytes);
+    const data = await this.device.read(LOGITS, rows * rowBytes, [this.#state, [this.#call("head", rows)]]);
     return Array.from({ length: rows }, (_, row) => new Float32Array(data, row * rowBytes, this.vocabSize));
   }
 
-  #layers(batch: number[], position: number): Call {
+  #layers(batch: number[], position: number, unread: number): Call {
     placeTokens(this.#state, this.plan.state, batch, position, this.#long);
     this.#reach = Math.max(this.#reach, position + batch.length);
-    return this.#call("layers", batch.length, position + batch.length);
+    return this.#call("layers", batch.length, position + batch.length, unread);
   }
 
-  #call(stage: Stage, rows: number, context = 0): Call {
+  #call(stage: Stage, rows: number, context = 0, unread = 0): Call {
     this.#state[ROW_COUNT[stage]] = rows;
     const program = this.plan.stages[stage].find((one) => rows <= one.max_rows && context <= one.max_context);
     if (!program) throw new KilnError(`This model's plan cannot run ${rows} tokens at a context of ${context}.`);
-    return { launches: program.launches, rows };
+    return { launches: program.launches, rows, tail: program.tail, unread };
   }
 
   #isLong(length: number): boolean {

@@ -1,7 +1,7 @@
 /** The ways in: each checks its options, then loads a model or says what a load would do. */
 
 import type { Progress } from "./artifact.ts";
-import type { BackendEvents, ModelInfo } from "./backend.ts";
+import type { LoadEvents, ModelInfo } from "./backend.ts";
 import { connectLocally, connectToWorker } from "./connection.ts";
 import type { DeviceInfo } from "./device.ts";
 import { KilnError, messageOf } from "./errors.ts";
@@ -46,7 +46,7 @@ export async function load(source: ModelSource, options: LoadOptions = {}): Prom
   if (worker && !canSpawn()) throw new KilnError("This runtime has no workers. Leave the worker option out.");
   const { url, fetch } = locate(source, own);
   const state = {} as { info: ModelInfo };
-  const events: BackendEvents = {
+  const events: LoadEvents = {
     // On its own, so that a fault in the caller's function is reported as that, and not as a failed download.
     progress: (progress) => queueMicrotask(() => onProgress?.(progress)),
     started(info) {

@@ -5,7 +5,7 @@ import { Completions, TextCompletions } from "./completions.ts";
 import type { Connection } from "./connection.ts";
 import { disposed } from "./errors.ts";
 import type { KernelTime } from "./profile.ts";
-import { droppable, unlessAborted } from "./promises.ts";
+import { unlessAborted } from "./promises.ts";
 import { type ModelTemplate, modelTemplate, type TemplateTraits } from "./prompts.ts";
 import type { Chunk, GenerateOptions, Input, TokenIds } from "./text/generation.ts";
 
@@ -112,14 +112,15 @@ export class Model {
     signal?.throwIfAborted();
     const interrupt = this.#interrupt.signal;
     const { stream, promptTokens } = await this.#call("open", input, options);
-    return { promptTokens, chunks: this.#reply(stream, interrupt, signal) };
+    const chunks = this.#read<Chunk>(stream, signal ? AbortSignal.any([signal, interrupt]) : interrupt);
+    return { promptTokens, chunks: this.#reply(chunks, interrupt) };
   }
 
-  async *#reply(stream: number, interrupt: AbortSignal, signal?: AbortSignal): AsyncGenerator<Chunk> {
+  async *#reply(chunks: AsyncGenerator<Chunk>, interrupt: AbortSignal): AsyncGenerator<Chunk> {
     const reply = { text: "" };
     this.#lastReply = reply;
     try {
-      for await (const chunk of this.#read<Chunk>(stream, signal ? AbortSignal.any([signal, interrupt]) : interrupt)) {
+      for await (const chunk of chunks) {
         reply.text += chunk.text;
         yield chunk;
         if (chunk.finish_reason) return;
@@ -130,21 +131,9 @@ export class Model {
     }
   }
 
-  async *#read<T>(stream: number, signal?: AbortSignal): AsyncGenerator<T> {
-    const asked: Promise<unknown>[] = [];
-    try {
-      while (true) {
-        signal?.throwIfAborted();
-        if (this.#disposed) throw disposed();
-        while (asked.length < this.#connection.window) asked.push(droppable(this.#call("next", stream)));
-        const item = await unlessAborted(Promise.resolve(asked.shift()), signal).finally(() => {
-          if (this.#disposed) throw disposed();
-        });
-        if (!item) return;
-        yield item as T;
-      }
-    } finally {
-      droppable(this.#call("close", stream));
-    }
+  #read<T>(stream: number, signal?: AbortSignal): AsyncGenerator<T> {
+    return this.#connection.streams.read(stream, signal, () => {
+      if (this.#disposed) throw disposed();
+    });
   }
 }

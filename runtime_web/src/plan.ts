@@ -34,6 +34,7 @@ export interface Program {
   max_rows: number;
   max_context: number;
   launches: Launch[];
+  tail?: number;
 }
 
 export interface Variant {

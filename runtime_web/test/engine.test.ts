@@ -1,7 +1,7 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import { setImmediate as turn } from "node:timers/promises";
-import type { Call, Device } from "../src/device.ts";
+import type { Call, Device, Step } from "../src/device.ts";
 import { Engine } from "../src/engine.ts";
 import type { Plan, Program } from "../src/plan.ts";
 import { PLAIN as GREEDY } from "../src/sampling.ts";
@@ -36,6 +36,7 @@ function continuation(prompt: number[], seed: number, count: number): number[] {
 class HashDevice implements Device {
   /** The number of tokens in each step so far. */
   batches: number[] = [];
+  unread: number[] = [];
   #cache: number[] = [];
   #sampled = 0;
   #reads = 0;
@@ -48,6 +49,7 @@ class HashDevice implements Device {
       this.#cache[position] = id === -1 ? this.#sampled : id;
     }
     if (layers) this.batches.push(layers.rows);
+    if (layers) this.unread.push(layers.unread);
     if (!sample) return;
     const { 0: row, 1: seed, 17: maskAt } = words.subarray(state.outputs_at);
     this.#sampled = successor(this.#cache.slice(0, token(row)[1] + 1), seed);
@@ -55,7 +57,8 @@ class HashDevice implements Device {
       this.#sampled = (this.#sampled + 1) % 1009;
   }
 
-  async read(_: string, size: number): Promise<ArrayBuffer> {
+  async read(_: string, size: number, before: Step): Promise<ArrayBuffer> {
+    this.submit(...before);
     assert.ok(++this.#reads <= 2, "more reads in flight than staging buffers");
     const buffer = new ArrayBuffer(size);
     new Int32Array(buffer)[0] = this.#sampled;
@@ -99,6 +102,15 @@ test("a prompt runs in batches, and only the part that is not cached", async () 
   assert.deepEqual(await batchesFor(prompt.slice(0, 8), 1), [1]);
   await engine.reset();
   assert.deepEqual(await batchesFor(prompt.slice(0, 8), 1), [4, 4]);
+});
+
+test("a step says how many of its tokens need no logits", async () => {
+  const device = new HashDevice();
+  const engine = new Engine(PLAN, device, 1);
+  await collect(engine.generate({ prompt: [1, 2, 3, 4, 5, 6, 7], sampling: GREEDY, maxTokens: 2 }));
+  assert.deepEqual(device.unread.splice(0), [4, 2, 0]);
+  await engine.logits([1, 2, 3, 4, 5]);
+  assert.deepEqual(device.unread, [0, 0]);
 });
 
 test("streams stay right however they interleave, reset or are abandoned", async () => {

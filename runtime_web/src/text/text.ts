@@ -9,35 +9,41 @@ const LAST_REPLACEMENT = /\ufffd$/;
 /** Decodes each token behind the few before it, so that the cost of a token does not grow with the text. */
 export class TextStream {
   readonly #tokenizer: Tokenizer;
-  #context: number[];
-  #pending: number[] = [];
+  /** Some settled tokens, and then those that are not. */
+  #ids: number[];
+  /** How much of their text has been given out. */
+  #sent: number;
 
   constructor(tokenizer: Tokenizer, after: number[] = []) {
     this.#tokenizer = tokenizer;
-    this.#context = after;
+    this.#ids = [...after];
+    this.#sent = this.#settled().length;
   }
 
   /** The text that this token settles, which may be none. */
   push(id: number): string {
     if (!this.#tokenizer.hasText(id)) return "";
-    this.#pending.push(id);
+    this.#ids.push(id);
     // One bad byte turns a whole run of fallback bytes into U+FFFD, so a run is settled only by its end.
     if (this.#tokenizer.isFallbackByte(id)) return "";
-    // A last U+FFFD may be a character whose other bytes are still to come.
-    const text = this.#unsent().replace(LAST_REPLACEMENT, "");
-    this.#context = this.#context.concat(this.#pending).slice(-CONTEXT_TOKENS);
-    this.#pending = [];
+    const text = this.#settled().slice(this.#sent);
+    this.#sent += text.length;
+    // Only now and then, since it takes another decoding.
+    if (this.#ids.length >= 2 * CONTEXT_TOKENS) {
+      this.#ids = this.#ids.slice(-CONTEXT_TOKENS);
+      this.#sent = this.#settled().length;
+    }
     return text;
   }
 
   /** The text that was held back. Call it once, after the last token. */
   finish(): string {
-    return this.#unsent();
+    return this.#tokenizer.decode(this.#ids).slice(this.#sent);
   }
 
-  #unsent(): string {
-    const sent = this.#tokenizer.decode(this.#context).replace(LAST_REPLACEMENT, "");
-    return this.#tokenizer.decode(this.#context.concat(this.#pending)).slice(sent.length);
+  /** A last U+FFFD may be a character whose other bytes are still to come. */
+  #settled(): string {
+    return this.#tokenizer.decode(this.#ids).replace(LAST_REPLACEMENT, "");
   }
 }
 

@@ -1,9 +1,9 @@
 /** Replays a plan in WebAssembly. Work is queued as on a GPU, and runs in slices so that the thread stays responsive. */
 
 import type { Artifact } from "../artifact.ts";
-import type { Call, LoadableDevice } from "../device.ts";
+import type { Call, LoadableDevice, Step } from "../device.ts";
 import { ArtifactError, DeviceLostError, disposed, type KilnError, messageOf } from "../errors.ts";
-import { type Plan, STATE } from "../plan.ts";
+import { type Launch, type Plan, STATE } from "../plan.ts";
 import { droppable, Lock } from "../promises.ts";
 import { type Port, spawn } from "../spawn.ts";
 import type { Outcomes } from "../tuning/records.ts";
@@ -53,7 +53,8 @@ export class WasmDevice implements LoadableDevice, WeightSink {
     droppable(this.#queue.run(() => this.#execute(bytes, calls)));
   }
 
-  read(buffer: string, size: number): Promise<ArrayBuffer> {
+  read(buffer: string, size: number, before?: Step): Promise<ArrayBuffer> {
+    if (before) this.submit(...before);
     return this.#queue.run(async () => this.#alive(this.#layout).buffer(buffer).slice(0, size).buffer);
   }
 
@@ -88,23 +89,23 @@ export class WasmDevice implements LoadableDevice, WeightSink {
     await turn();
     this.write(STATE, 0, state);
     let until = Date.now() + SLICE_MS;
-    for (const { launches, rows } of calls) {
-      const count = BigInt(rows);
-      for (const launch of launches) {
+    for (const { launches, rows, tail = Infinity, unread = 0 } of calls) {
+      const [count, skipped] = [BigInt(rows), BigInt(unread)];
+      for (const [index, launch] of launches.entries()) {
         if (Date.now() > until) {
           await turn();
           until = Date.now() + SLICE_MS;
         }
-        this.#launch(launch, count);
+        this.#launch(launch, count, index < tail ? 0n : skipped);
       }
     }
   }
 
-  #launch(launch: Call["launches"][number], rows: bigint): void {
+  #launch(launch: Launch, rows: bigint, unread: bigint): void {
     const { control, run } = this.#alive(this.#thread);
     try {
       if (this.#helpers.length) Atomics.notify(control, ALARM);
-      run(this.#alive(this.#layout).launch(launch), rows);
+      run(this.#alive(this.#layout).launch(launch), rows, unread);
       if (control[TRAPPED]) throw new Error("it trapped on another thread");
     } catch (cause) {
       this.#end(new DeviceLostError(`The kernel ${launch.kernel} failed: ${messageOf(cause)}.`, { cause }));

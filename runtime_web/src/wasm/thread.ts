@@ -15,7 +15,7 @@ export interface ThreadJob {
 export interface Thread {
   control: Int32Array;
   /** Does one launch, with whichever helpers are serving. It never blocks, so a page's own thread may call it. */
-  run(launch: bigint, rows: bigint): void;
+  run(launch: bigint, rows: bigint, unread?: bigint): void;
   /** Takes tasks until none has come for a moment. */
   serve(): void;
 }
@@ -32,7 +32,7 @@ export async function instantiate({ module, memory, kernels, ...job }: ThreadJob
   const [control, scratch] = [BigInt(job.control), BigInt(job.scratch)];
   return {
     control: new Int32Array(memory.buffer, job.control, UNFINISHED + 1),
-    run: (launch, rows) => run(control, scratch, launch, 1n, rows, 0n, 0n),
+    run: (launch, rows, unread = 0n) => run(control, scratch, launch, 1n, rows, 0n, unread),
     serve: () => serve(control, scratch),
   };
 }

@@ -1,7 +1,7 @@
 /** Replays a plan on WebGPU. Everything is built at load, so a step only records commands. */
 
 import type { Artifact } from "../artifact.ts";
-import type { Call, DeviceInfo, Gpu, LoadableDevice } from "../device.ts";
+import type { Call, DeviceInfo, Gpu, LoadableDevice, Step } from "../device.ts";
 import {
   DeviceError,
   DeviceLostError,
@@ -12,7 +12,6 @@ import {
   OutOfMemoryError,
 } from "../errors.ts";
 import { type Launch, LOGITS, type Plan, SAMPLED, STATE } from "../plan.ts";
-import { unlessAborted } from "../promises.ts";
 import { chooseVariants, type Outcomes } from "../tuning/records.ts";
 import { allLaunches, withVariants } from "../tuning/variants.ts";
 import { uploadWeights, type WeightSink } from "../weights.ts";
@@ -37,14 +36,15 @@ export class WebGpuDevice implements LoadableDevice, Gpu, WeightSink {
   /** WebGPU reports faults out of line and carries on with garbage, so the first one fails every later call. */
   #failure: KilnError | undefined;
   readonly #lost: Promise<void>;
-  readonly #gone = new AbortController();
+  /** Ends each wait for the GPU. A driver that has hung may never answer for the work that it was given. */
+  readonly #waits = new Set<() => void>();
 
   constructor({ gpu, info, identity, features, portable }: OpenGpu) {
     [this.info, this.#portable] = [info, portable];
     [this.gpu, this.identity, this.features, this.software] = [gpu, identity, features, info.software];
     this.#lost = gpu.lost.then(({ reason, message }) => {
       this.#failure ??= new DeviceLostError(`The GPU device was lost (${message || reason}).`);
-      this.#gone.abort();
+      for (const end of this.#waits) end();
     });
     gpu.addEventListener("uncapturederror", ({ error }) => this.#fail(error));
   }
@@ -64,7 +64,7 @@ export class WebGpuDevice implements LoadableDevice, Gpu, WeightSink {
       const chosen = withVariants(plan, Object.fromEntries(picks));
       const refusal = await kernels.load(allLaunches(chosen));
       if (refusal) throw new DeviceError(refusal);
-      for (const launch of allLaunches(chosen)) kernels.bind(launch);
+      for (const { launches } of Object.values(chosen.stages).flat()) kernels.bind(launches);
       return { plan: chosen, choices };
     };
     return this.#checked(async () => {
@@ -92,26 +92,31 @@ export class WebGpuDevice implements LoadableDevice, Gpu, WeightSink {
   }
 
   submit(state: Int32Array<ArrayBuffer>, calls: Call[]): void {
-    this.#execute(state, this.#encode(calls));
+    this.#writeState(state);
+    this.#send(this.#record(calls, this.#send));
   }
 
   async run(state: Int32Array<ArrayBuffer>, launches: Launch[], rows: number): Promise<number> {
-    const commands = [...this.#encode([{ launches, rows }])];
+    const encoders: GPUCommandEncoder[] = [];
+    encoders.push(this.#record([{ launches, rows }], (encoder) => encoders.push(encoder)));
+    const commands = encoders.map((encoder) => encoder.finish());
     const started = performance.now();
-    this.#execute(state, commands);
+    this.#writeState(state);
+    for (const command of commands) this.gpu.queue.submit([command]);
     await this.wait();
     return (performance.now() - started) / 1000;
   }
 
-  async read(buffer: string, size: number): Promise<ArrayBuffer> {
+  async read(buffer: string, size: number, before?: Step): Promise<ArrayBuffer> {
     this.#check();
     const ring = this.#staging.get(buffer);
     // Only tuning reads any other buffer.
     const staging = ring ? ring.shift() : this.#createStaging(size);
     if (!staging) throw new Error(`No staging buffer is free for ${buffer}.`);
-    const encoder = this.gpu.createCommandEncoder();
+    if (before) this.#writeState(before[0]);
+    const encoder = this.#record(before?.[1] ?? [], this.#send);
     encoder.copyBufferToBuffer(this.#buffer(buffer), 0, staging, 0, size);
-    this.gpu.queue.submit([encoder.finish()]);
+    this.#send(encoder);
     await this.#finish(staging.mapAsync(GPUMapMode.READ, 0, size));
     const data = staging.getMappedRange(0, size).slice(0);
     staging.unmap();
@@ -129,36 +134,38 @@ export class WebGpuDevice implements LoadableDevice, Gpu, WeightSink {
     this.gpu.destroy();
   }
 
-  /** Command buffers, each to be submitted on its own. */
-  *#encode(calls: Call[]): Generator<GPUCommandBuffer> {
+  /** Hands `full` each encoder that is to be submitted on its own, and returns the last, which has room for more. */
+  #record(calls: Call[], full: (encoder: GPUCommandEncoder) => void): GPUCommandEncoder {
     const kernels = defined(this.#kernels, "kernels");
     let encoder = this.gpu.createCommandEncoder();
     let pass = encoder.beginComputePass();
     for (const { launches, rows } of calls) {
-      for (const launch of launches) {
-        const { pipeline, bindGroup } = kernels.bind(launch);
+      for (const { pipeline, bindGroup, groups, rowsPerGroup, endsSubmit } of kernels.bind(launches)) {
         pass.setPipeline(pipeline);
         pass.setBindGroup(0, bindGroup);
-        pass.dispatchWorkgroups(launch.groups, Math.ceil(rows / launch.rows_per_group));
-        if (launch.ends_submit) {
-          pass.end();
-          yield encoder.finish();
-          encoder = this.gpu.createCommandEncoder();
-          pass = encoder.beginComputePass();
-        }
+        pass.dispatchWorkgroups(groups, Math.ceil(rows / rowsPerGroup));
+        if (!endsSubmit) continue;
+        pass.end();
+        full(encoder);
+        encoder = this.gpu.createCommandEncoder();
+        pass = encoder.beginComputePass();
       }
     }
     pass.end();
-    yield encoder.finish();
+    return encoder;
   }
 
-  #execute(state: Int32Array<ArrayBuffer>, commands: Iterable<GPUCommandBuffer>): void {
+  readonly #send = (encoder: GPUCommandEncoder) => this.gpu.queue.submit([encoder.finish()]);
+
+  #writeState(state: Int32Array<ArrayBuffer>): void {
     // From one token to the next, the unused rows and the page table at the end stay as they are.
+    const written = this.#written;
     let end = state.length;
-    while (end > 1 && state[end - 1] === this.#written[end - 1]) end--;
-    this.write(STATE, 0, state.subarray(0, end));
-    this.#written = state.slice();
-    for (const command of commands) this.gpu.queue.submit([command]);
+    while (end > 1 && state[end - 1] === written[end - 1]) end--;
+    const changed = state.subarray(0, end);
+    this.write(STATE, 0, changed);
+    if (end > written.length) this.#written = changed.slice();
+    else written.set(changed);
   }
 
   async #allocate(plan: Plan): Promise<void> {
@@ -204,14 +211,20 @@ export class WebGpuDevice implements LoadableDevice, Gpu, WeightSink {
   }
 
   async #finish(work: Promise<unknown>): Promise<void> {
+    this.#check();
+    let end = () => {};
     try {
-      // A driver that has hung may never answer for the work that it was given.
-      await unlessAborted(work, this.#gone.signal);
+      await new Promise<unknown>((resolve, reject) => {
+        end = resolve as () => void;
+        this.#waits.add(end);
+        work.then(resolve, reject);
+      });
     } catch (error) {
       // Losing the device aborts a mapping, possibly before `lost` has given the reason.
       if (error instanceof DOMException && error.name === "AbortError") await this.#lost;
       this.#fail({ message: messageOf(error) });
     }
+    this.#waits.delete(end);
     this.#check();
   }
 

@@ -9,16 +9,21 @@ interface Compiled {
   layout: GPUBindGroupLayout;
 }
 
-export interface BoundLaunch {
+/** All of one shape, which keeps the loop over them quick. */
+interface BoundLaunch {
   pipeline: GPUComputePipeline;
   bindGroup: GPUBindGroup;
+  groups: number;
+  rowsPerGroup: number;
+  endsSubmit: boolean;
 }
 
 export class Kernels {
   /** Each resolves to the reason why its kernel was refused, if it was. */
   readonly #attempts = new Map<string, Promise<string | undefined>>();
   readonly #compiled = new Map<string, Compiled>();
-  readonly #bound = new WeakMap<Launch, BoundLaunch>();
+  readonly #launches = new WeakMap<Launch, BoundLaunch>();
+  readonly #programs = new WeakMap<Launch[], BoundLaunch[]>();
 
   constructor(
     private readonly gpu: GPUDevice,
@@ -35,16 +40,16 @@ export class Kernels {
     return (await Promise.all(attempts)).find(Boolean);
   }
 
-  bind(launch: Launch): BoundLaunch {
-    let bound = this.#bound.get(launch);
-    if (!bound) {
-      const { pipeline, layout } = defined(this.#compiled.get(launch.kernel), launch.kernel);
-      const entries = launch.buffers.map((name, binding) => ({ binding, resource: { buffer: this.buffer(name) } }));
-      bound = { pipeline, bindGroup: this.gpu.createBindGroup({ label: launch.kernel, layout, entries }) };
-      this.#bound.set(launch, bound);
-    }
-    return bound;
+  bind(launches: Launch[]): BoundLaunch[] {
+    return kept(this.#programs, launches, () => launches.map((one) => kept(this.#launches, one, this.#bind)));
   }
+
+  readonly #bind = ({ kernel, buffers, groups, rows_per_group, ends_submit = false }: Launch): BoundLaunch => {
+    const { pipeline, layout } = defined(this.#compiled.get(kernel), kernel);
+    const entries = buffers.map((name, binding) => ({ binding, resource: { buffer: this.buffer(name) } }));
+    const bindGroup = this.gpu.createBindGroup({ label: kernel, layout, entries });
+    return { pipeline, bindGroup, groups, rowsPerGroup: rows_per_group, endsSubmit: ends_submit };
+  };
 
   async #compile(name: string): Promise<string | undefined> {
     const { gpu } = this;
@@ -75,6 +80,11 @@ export class Kernels {
       return `The browser cannot compile the kernel ${name}: ${reason}`;
     }
   }
+}
+
+function kept<K extends object, V>(values: WeakMap<K, V>, key: K, make: (key: K) => V): V {
+  if (!values.has(key)) values.set(key, make(key));
+  return values.get(key) as V;
 }
 
 /** In a plan, `$` is a new variable, and `$n` the one that came `n` ago. */
