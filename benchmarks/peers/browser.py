@@ -59,31 +59,37 @@ def wllama():
 
 
 @contextmanager
-def browser_timers(artifact, ggufs, threads, prompt_tokens, tokens):
-    """For kilnlm and then for each named GGUF file, the call that gives a round's speeds of `prefill` and `decode`."""
+def chromium(links, flags=()):
+    """Gives a browser, and the address at which the runtime is `web` and each of the paths has its name."""
     from playwright.sync_api import sync_playwright
 
+    with tempfile.TemporaryDirectory() as folder, file_server(Path(folder), 0) as server, sync_playwright() as driver:
+        for name, target in (links | {"web": WEB_FOLDER}).items():
+            Path(folder, name).symlink_to(target.resolve(strict=True))
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        program = os.environ.get("KILNLM_CHROMIUM") or shutil.which("chromium")
+        yield driver.chromium.launch(executable_path=program, args=flags), f"http://127.0.0.1:{server.server_port}/"
+        server.shutdown()
+
+
+@contextmanager
+def browser_timers(artifact, ggufs, threads, prompt_tokens, tokens):
+    """For kilnlm and then for each named GGUF file, the call that gives a round's speeds of `prefill` and `decode`."""
     tokenizer = Tokenizer.from_file(str(artifact / "tokenizer.json"))
     prose = tokenizer.encode(" ".join((topics["execmodel"] + topics["types"]).split())).ids
 
     def request(length, max_tokens):
         return {"ids": prose[:length], "text": tokenizer.decode(prose[:length]), "max_tokens": max_tokens}
 
-    links = {"web": WEB_FOLDER, "model": artifact, "wllama": wllama(), **ggufs}
     scripts = {"kilnlm": (KILNLM, "model/")} | {f"wllama, {name}": (WLLAMA, name) for name in ggufs}
-    with tempfile.TemporaryDirectory() as folder, file_server(Path(folder), 0) as server, sync_playwright() as driver:
-        for name, target in links.items():
-            Path(folder, name).symlink_to(target.resolve(strict=True))
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        browser = driver.chromium.launch(executable_path=os.environ.get("KILNLM_CHROMIUM") or shutil.which("chromium"))
+    with chromium({"model": artifact, "wllama": wllama(), **ggufs}) as (browser, address):
         timers = {}
         for name, (script, url) in scripts.items():
             page = browser.new_page()
-            page.goto(f"http://127.0.0.1:{server.server_port}/")
+            page.goto(address)
             used = page.evaluate(script, {"url": url, "threads": threads})["threads"]
             assert used == threads, f"{name} is on {used} threads"
             # A short first round lets the engine compile its hot code.
             page.evaluate("measure", request(min(prompt_tokens, 32), min(tokens, 8)))
             timers[name] = partial(page.evaluate, "measure", request(prompt_tokens, tokens))
         yield timers
-        server.shutdown()
