@@ -189,3 +189,30 @@ def test_scores_are_the_log_softmax_of_the_logits(model):
     assert [[each["id"] for each in score["top_logprobs"]] for score in scores] == expected[:-1].topk(
         3
     ).indices.tolist()
+
+
+def test_the_last_layer_leaves_out_rows_that_nobody_reads(model, monkeypatch):
+    ids = np.random.default_rng(0).integers(256, size=200).tolist()
+    submit, buffers = model.device.submit, model.artifact.plan("cpu")["buffers"]
+    temporaries = [name for name, each in buffers.items() if not each["tensors"] and "page_bytes" not in each]
+
+    def results(skipping):
+        unread, contents = [], []
+
+        def watched(words, calls):
+            submit(words, calls if skipping else [call._replace(unread=0) for call in calls])
+            if calls[0].stage == "layers":
+                unread.append(calls[0].unread)
+                contents.append([model.device.read(name, 2**30)() for name in temporaries if name != "state"])
+
+        monkeypatch.setattr(model.device, "submit", watched)
+        model.reset()
+        logits = model.engine.logits(ids[:100], 70).tobytes()
+        streams = (model.generate(ids[start:], max_tokens=2, seed=1, logprobs=True, **OPTIONS) for start in (1, 160))
+        return logits, model.batch(streams), model.score(ids[:40]), unread, contents
+
+    results(False)
+    (*whole, _, full), (*skipped, unread, partial) = results(False), results(True)
+    assert skipped == whole
+    assert unread[0] == 70 and unread[-1] == 0
+    assert partial[0] != full[0]

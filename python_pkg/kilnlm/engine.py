@@ -75,7 +75,8 @@ class Engine:
         try:
             while not done():
                 with self._changed:
-                    self._changed.wait_for(lambda: done() or (self._owner is None and not self._claims))
+                    while (self._owner is not None or self._claims) and not done():
+                        self._changed.wait()
                     if done():
                         return
                     self._owner = me
@@ -200,7 +201,8 @@ class Engine:
         with self._changed:
             if self._owner == threading.get_ident():
                 self._scheduler.tidy()
-                self._wake_tasks()
+                if self._awaited:
+                    self._wake_tasks()
                 self._owner = None
             self._changed.notify_all()
 

@@ -42,6 +42,10 @@ class Job:
         """The tokens that need not be computed if the cache has them."""
         return []
 
+    def outputs(self, start: int, end: int) -> range:
+        """The positions whose logits it needs from a run of its tokens, which are the last of that run."""
+        raise NotImplementedError
+
     def fail(self, error: Exception) -> None:
         if not self.ended:
             self.error, self.ended = error, True
@@ -113,3 +117,6 @@ class Logits(Job):
 
         super().__init__(tokens)
         self.skip, self.rows = skip, np.empty((len(tokens) - skip, vocab_size), np.float32)
+
+    def outputs(self, start: int, end: int) -> range:
+        return range(max(start, self.skip), end)

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+_SAMPLING_JOBS = Generation | Scoring
+
 
 class _Outputs(NamedTuple):
     """One job's, in a step."""
@@ -78,9 +80,9 @@ class Stepper:
         if job.ended:
             return
         draft = speculator.propose(job, self.scheduler.room_for_draft(job))
-        draft = draft if lease.grow(1 + len(draft)) else []
+        draft = draft if draft and lease.grow(1 + len(draft)) else []
         started = time.perf_counter()
-        self._in_flight = self._submit([run._replace(draft=draft)])
+        self._in_flight = self._submit([Run(job, lease, run.start, run.end, draft)])
         self._finish(None)
         accepted = len(job.tokens) - run.end - 1
         lease.length += accepted
@@ -89,27 +91,12 @@ class Stepper:
         speculator.observe(len(draft), accepted, time.perf_counter() - started)
 
     def _submit(self, runs: list[Run]) -> _Submitted:
-        state, page_size = self._state, self.scheduler.cache.page_size
-        records, sources, outputs = list[int](), list[int](), list[_Outputs]()
-        state.clear_lists()
-        for job, lease, start, end, draft in runs:
-            if isinstance(job, Generation | Scoring) and (positions := job.outputs(start, end + len(draft))):
-                outputs.append(_Outputs(job, len(sources), positions, draft))
-                sources += [len(records) // layout.TOKEN_WORDS - start + position for position in positions]
-            table = state.add_list(lease.table[: -(-(end + len(draft)) // page_size)])
-            for position, token in enumerate([*job.tokens[start:end], *draft], start):
-                records += token, position, table, lease.long
-        state.set_tokens(records)
-        state.set_sources(sources)
-        for each in outputs:
-            each.job.write(state, each.first, each.positions, each.draft)
-        rows = len(records) // layout.TOKEN_WORDS
-        calls = [self._call("layers", rows, max(run.end + len(run.draft) for run in runs))]
-        if sources:
-            calls += self._call("head", len(sources)), self._call("sample", len(sources))
-        self._device.submit(state.used(), calls)
+        outputs, calls = self._write(runs)
+        self._device.submit(self._state.used(), calls)
         # Even with no output, so that the host stays at most one step ahead.
-        words = max((each.job.sampler.result_words * len(sources) for each in outputs), default=1)
+        words = 1
+        for each in outputs:
+            words = max(words, each.job.sampler.result_words * calls[-1].rows)
         submitted = _Submitted(outputs, self._device.read(layout.SAMPLED, 4 * words))
 
         row = 0
@@ -117,9 +104,38 @@ class Stepper:
             lease.length = end
             lease.record(job.tokens)
             if isinstance(job, Logits):
-                self._fill_logits(job, range(max(start, job.skip), end), row - start)
+                self._fill_logits(job, job.outputs(start, end), row - start)
             row += end - start
         return submitted
+
+    def _write(self, runs: list[Run]) -> tuple[list[_Outputs], list[Call]]:
+        """Fills in the state. Returns what the step will sample, and its programs."""
+        state, page_size = self._state, self.scheduler.cache.page_size
+        records: list[int] = []
+        sources: list[int] = []
+        outputs: list[_Outputs] = []
+        rows = unread = context = 0
+        state.clear_lists()
+        for job, lease, start, end, draft in runs:
+            stop = end + len(draft)
+            positions = job.outputs(start, stop)
+            if unread == rows:
+                unread += (positions.start if positions else stop) - start
+            if positions and isinstance(job, _SAMPLING_JOBS):
+                outputs.append(_Outputs(job, len(sources), positions, draft))
+                sources += range(rows + positions.start - start, rows + stop - start)
+            table = state.add_list(lease.table[: -(-stop // page_size)])
+            for position, token in enumerate([*job.tokens[start:end], *draft], start):
+                records += token, position, table, lease.long
+            rows, context = rows + stop - start, max(context, stop)
+        state.set_tokens(records)
+        state.set_sources(sources)
+        for each in outputs:
+            each.job.write(state, each.first, each.positions, each.draft)
+        calls = [self._call("layers", rows, context, unread)]
+        if sources:
+            calls += self._call("head", len(sources)), self._call("sample", len(sources))
+        return outputs, calls
 
     def _finish(self, following: _Submitted | None) -> None:
         earlier, self._in_flight = self._in_flight, following
@@ -136,8 +152,9 @@ class Stepper:
                 self._accepting = None
 
     def _fill_logits(self, job: Logits, positions: range, first_row: int) -> None:
-        for first in positions[:: len(self._state.outputs)]:
-            some = range(first, min(first + len(self._state.outputs), positions.stop))
+        most = len(self._state.outputs)
+        for first in positions[::most]:
+            some = range(first, min(first + most, positions.stop))
             self._state.set_sources([first_row + position for position in some])
             self._device.submit(self._state.used(), [self._call("head", len(some))])
             job.rows[first - job.skip : some.stop - job.skip] = self.read_logits(len(some))
@@ -149,10 +166,10 @@ class Stepper:
         words[layout.COPY_FROM], words[layout.COPY_TO] = source, destination
         self._device.submit(words[: layout.HEADER_WORDS], [self._call("copy", 1)])
 
-    def _call(self, stage: Stage, rows: int, context: int = 0) -> Call:
+    def _call(self, stage: Stage, rows: int, context: int = 0, unread: int = 0) -> Call:
         for index, program in enumerate(self._plan["stages"][stage]):
             if rows <= program["max_rows"] and context <= program["max_context"]:
-                return Call(stage, index, rows)
+                return Call(stage, index, rows, unread)
         raise KilnError(f"This model's plan cannot run {rows} tokens at a context of {context}.")
 
 

@@ -1,8 +1,7 @@
 """A reply as it is written, for `for` and `async for` alike."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Self
 
@@ -42,11 +41,15 @@ class Stream:
         return self
 
     def __next__(self) -> Chunk:
-        with self._closing_on_error():
+        try:
             if self._join():
                 self._engine.work_until(self._job.is_ready)
             if not self._closed:
                 return self._take()
+        except BaseException:
+            # As a generator would: an interrupted or cancelled reader rarely comes back.
+            self.close()
+            raise
         raise StopIteration
 
     async def __anext__(self) -> Chunk:
@@ -56,16 +59,10 @@ class Stream:
 
     async def ready(self, most: int = MAX_UNREAD) -> list[Chunk]:
         """The chunks that are waiting, once there is one. After the last there are none."""
-        with self._closing_on_error():
+        try:
             if self._join():
                 await self._engine.wait_for(self._job)
             return self._take_ready(most)
-
-    @contextmanager
-    def _closing_on_error(self) -> Iterator[None]:
-        """As a generator would: an interrupted or cancelled reader rarely comes back."""
-        try:
-            yield
         except BaseException:
             self.close()
             raise

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from itertools import takewhile
+from string import hexdigits
 
 import tokenizers
 
@@ -12,7 +13,6 @@ from kilnlm.errors import ContextLengthError, KilnError
 _MAX_CHARACTERS_PER_TOKEN = 32
 # Text this short is quick to encode, and earns an error that counts its tokens.
 _SHORT_TEXT = 1 << 15
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 
 class Tokenizer:
@@ -27,6 +27,7 @@ class Tokenizer:
         added = self.library.get_added_tokens_decoder()
         self.added_ids: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
         self._special_ids = {token_id for token_id, token in added.items() if token.special}
+        self._byte_ids = {self.library.token_to_id(f"<0x{high}{low}>") for high in hexdigits for low in hexdigits}
         self.controls: set[str] = {
             token.content for token_id, token in added.items() if token.special or token_id in stop_token_ids
         }
@@ -52,7 +53,7 @@ class Tokenizer:
         return [self.added_ids[name] for name in names if self.added_ids.get(name) in self._special_ids]
 
     def is_fallback_byte(self, token_id: int) -> bool:
-        return _BYTE_TOKEN.fullmatch(self.name(token_id)) is not None
+        return token_id in self._byte_ids
 
     def name(self, token_id: int) -> str:
         """As the vocabulary spells it. Empty for a spare id."""

@@ -59,7 +59,7 @@ def profile(device: Device, plan: Plan, vocab_size: int, work: Work, rounds: int
     steps = _record(device, plan, vocab_size, work)
     counts, sizes, batches = Counter[str](), Counter[str](), list[tuple[str, memoryview, list[Launch], int]]()
     for state, calls in steps:
-        programs = [(plan["stages"][stage][index]["launches"], rows) for stage, index, rows in calls]
+        programs = [(plan["stages"][stage][index]["launches"], rows) for stage, index, rows, _ in calls]
         named = [(_label(plan, same[0]), same, rows) for launches, rows in programs for same in _by_role(launches)]
         for label, launches, rows in (*named, *((WHOLE, *program) for program in programs)):
             batches.append((label, state, launches, rows))

@@ -20,6 +20,8 @@ class Call(NamedTuple):
     stage: Stage
     program: int
     rows: int
+    unread: int = 0
+    """How many of the first rows give no logits, and so need not go through the program's `tail`."""
 
 
 class Device(Protocol):

@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,8 @@ from kilnlm.memory import address_of, zeros
 from kilnlm.plan import STATE, Launch, Library, Plan
 
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+_NativeCall = tuple["array[int]", int, int, int]
 
 
 def choose_library(plan: Mapping[str, Any]) -> Library:
@@ -64,18 +66,17 @@ class CpuDevice:
         self._addresses = {name: address_of(buffer) for name, buffer in self._buffers.items()}
         self._stages = plan["stages"]
         self._tables: dict[tuple[object, ...], array[int]] = {}
+        # One decoding step has the same calls as the last.
+        self._latest: tuple[list[Call], list[_NativeCall]] = [], []
         self._pool = _Pool(self._library, self.threads)
         self._stop = weakref.finalize(self, self._pool.stop)
 
     def submit(self, state: memoryview, calls: Sequence[Call]) -> None:
         self._state[: state.nbytes] = memoryview(state).cast("B")
-        # The stages of a decoding step have equally many rows, so they are one native call.
-        for rows, alike in groupby(calls, lambda call: call.rows):
-            key = tuple(call[:2] for call in alike)
-            if key not in self._tables:
-                launches = [each for stage, program in key for each in self._stages[stage][program]["launches"]]
-                self._tables[key] = self._table(launches)
-            self._pool.run(self._tables[key], rows)
+        if calls != self._latest[0]:
+            self._latest = list(calls), list(self._native_calls(calls))
+        for arguments in self._latest[1]:
+            self._pool.run(*arguments)
 
     def run(self, state: memoryview, launches: Sequence[Launch], rows: int) -> float:
         table = self._table(launches)
@@ -90,9 +91,20 @@ class CpuDevice:
 
     def close(self) -> None:
         self._stop()
+        self._latest = [], []
         self._tables.clear()
         self._addresses.clear()
         self._buffers.clear()
+
+    def _native_calls(self, calls: Sequence[Call]) -> Iterator[_NativeCall]:
+        """The stages of a decoding step have equally many rows, so they are one native call."""
+        for rows, group in groupby(calls, lambda call: call.rows):
+            alike = list(group)
+            programs = [self._stages[call.stage][call.program] for call in alike]
+            if (key := tuple(call[:2] for call in alike)) not in self._tables:
+                self._tables[key] = self._table([launch for program in programs for launch in program["launches"]])
+            tail = programs[0].get("tail")
+            yield self._tables[key], rows, tail or 0, 0 if tail is None else alike[0].unread
 
     def _table(self, launches: Sequence[Launch]) -> "array[int]":
         kernels = {name: _address(self._library[name]) for name in {launch["kernel"] for launch in launches}}
@@ -125,10 +137,10 @@ class _Pool:
             scratch = self._scratch + index * native.SCRATCH_BYTES
             threading.Thread(target=self._work, args=(alarm, scratch), name="kilnlm worker", daemon=True).start()
 
-    def run(self, table: "array[int]", rows: int) -> None:
+    def run(self, table: "array[int]", rows: int, tail: int = 0, unread: int = 0) -> None:
         self._wake()
         address, words = table.buffer_info()
-        self._run(self._control, self._scratch, address, words // native.LAUNCH_WORDS, rows, 0, 0)
+        self._run(self._control, self._scratch, address, words // native.LAUNCH_WORDS, rows, tail, unread)
 
     def stop(self) -> None:
         self._stopped = True

@@ -124,7 +124,7 @@ class WebGpuDevice:
             raise
 
     def submit(self, state: memoryview, calls: Sequence[Call]) -> None:
-        work = ((self._programs[stage][program], rows) for stage, program, rows in calls)
+        work = ((self._programs[call.stage][call.program], call.rows) for call in calls)
         self._execute(state, self._encode(work))
 
     def run(self, state: memoryview, launches: Sequence[Launch], rows: int) -> float:

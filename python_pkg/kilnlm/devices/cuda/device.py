@@ -61,7 +61,7 @@ class CudaDevice:
 
     def submit(self, state: memoryview, calls: Sequence[Call]) -> None:
         # A graph fixes its grids. Blocks past the step's rows do nothing, so powers of two serve every count.
-        key = tuple(call._replace(rows=1 << (call.rows - 1).bit_length()) for call in calls)
+        key = tuple(Call(call.stage, call.program, 1 << (call.rows - 1).bit_length()) for call in calls)
         with self._current():
             if key not in self._graphs:
                 graph = self._graph((self._programs[stage][index]["launches"], rows) for stage, index, rows in key)
