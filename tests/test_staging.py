@@ -62,6 +62,17 @@ def test_a_file_saved_during_the_work_survives(earlier):
     assert (earlier / "notes.txt").read_text() == "mine"
 
 
+def test_missing_parents_are_made_only_for_a_result(tmp_path):
+    output = tmp_path / "new" / "newer" / "out"
+    with pytest.raises(KilnError, match="There is no folder"):
+        compile_model(tmp_path / "absent", output)
+    assert not any(tmp_path.iterdir())
+    with staged_folder(output, artifact_files) as folder:
+        (folder / "file").write_text("new")
+    assert folder_contents(tmp_path) == {"new/newer/out/file": b"new"}
+    assert list(tmp_path.iterdir()) == [tmp_path / "new"]
+
+
 def test_a_file_or_the_current_folder_is_no_output(earlier, stays_whole, monkeypatch):
     monkeypatch.chdir(earlier)
     for output, message in ("kilnlm.json", "is a file"), (".", "current folder"), ("kilnlm.json/x", "Cannot write"):

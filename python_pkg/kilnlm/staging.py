@@ -19,9 +19,9 @@ def staged_folder(output: Path, own_files: OwnFiles) -> Iterator[Path]:
     output = output.expanduser().resolve()
     try:
         _check_replaceable(output, own_files)
-        output.parent.mkdir(parents=True, exist_ok=True)
-        # Beside the output, because a rename cannot cross file systems.
-        scratch = Path(tempfile.mkdtemp(prefix=".kilnlm-partial-", dir=output.parent))
+        # Near the output, because a rename cannot cross file systems. Missing parents are made only for a result.
+        nearest = next(folder for folder in output.parents if folder.exists())
+        scratch = Path(tempfile.mkdtemp(prefix=".kilnlm-partial-", dir=nearest))
         fresh, earlier = scratch / "fresh", scratch / "earlier"
         try:
             fresh.mkdir()
@@ -29,6 +29,7 @@ def staged_folder(output: Path, own_files: OwnFiles) -> Iterator[Path]:
             _flush(fresh)
             # Someone may have saved a file there in the meantime.
             _check_replaceable(output, own_files)
+            output.parent.mkdir(parents=True, exist_ok=True)
             if output.exists():
                 output.rename(earlier)
             fresh.rename(output)
