@@ -22,7 +22,7 @@ IGNORED_SUFFIX = "rotary_emb.inv_freq"
 
 @dataclass(frozen=True)
 class Stack:
-    """Checkpoint matrices, one above the other, with their rows then put in `order`."""
+    """One checkpoint matrix as it is, or several, one above the other, with their rows then put in `order`."""
 
     parts: list[StoredTensor]
     order: NDArray[np.intp] | None = None
@@ -32,16 +32,20 @@ class Stack:
     """The weights of the norm that its input comes through."""
 
     def read(self, rows: range) -> NDArray[np.float32]:
-        wanted = np.array(rows) if self.order is None else self.order[rows.start : rows.stop]
-        result = np.empty((len(rows), self.parts[0].shape[1]), np.float32)
+        start, stop = rows.start, rows.stop
+        result = self.parts[0].read(start, stop) if self.order is None else self._gather(self.order[start:stop])
+        if self.twin and not np.array_equal(result, self.twin.read(start, stop)):
+            raise self.twin.error(f"differs from {self.parts[0].name}, although config.json sets tie_word_embeddings")
+        return result
+
+    def _gather(self, wanted: NDArray[np.intp]) -> NDArray[np.float32]:
+        result = np.empty((len(wanted), self.parts[0].shape[1]), np.float32)
         for part in self.parts:
             inside = (wanted >= 0) & (wanted < part.shape[0])
             if inside.any():
                 local = wanted[inside]
                 result[inside] = part.read(local.min(), local.max() + 1)[local - local.min()]
             wanted = wanted - part.shape[0]
-        if self.twin and not np.array_equal(result, self.twin.read(rows.start, rows.stop)):
-            raise self.twin.error(f"differs from {self.parts[0].name}, although config.json sets tie_word_embeddings")
         return result
 
 

@@ -72,7 +72,7 @@ def _reciprocal(scales: NDArray[np.floating]) -> Floats:
 
 def _round(values: Floats, reciprocal: Floats, format: Format) -> Floats:
     codes = values * reciprocal
-    np.minimum(np.maximum(np.rint(codes, out=codes), -format.zero, out=codes), format.zero - 1, out=codes)
+    np.rint(codes, out=codes).clip(-format.zero, format.zero - 1, out=codes)
     return codes
 
 
