@@ -187,6 +187,7 @@ def test_the_cache_tells_files_in_one_folder_apart(file, tmp_path, monkeypatch):
         ({"changes": {UP: np.ones((96, 160), np.float32)}}, rf"{UP} has shape \[96, 160\], but its metadata implies"),
         ({"changes": {UP: np.full((160, 96), np.nan, np.float32)}}, f"{UP} holds NaN"),
         ({"changes": {"blk.0.attn_sinks.weight": np.ones(6, np.float32)}}, "attn_sinks.weight has no place"),
+        ({"changes": {"model.norm.weight": np.ones(96, np.float32)}}, "is also in tiny.gguf, as output_norm.weight"),
         (
             {"types": {UP: "I8"}, "changes": {UP: np.ones((160, 96), np.int8)}},
             f"{UP} is I8, which kilnlm does not read",

@@ -129,7 +129,11 @@ def test_setting_that_is_refused(tiny_checkpoint, adapter, tmp_path, setting, me
 
 @pytest.mark.parametrize(
     ("name", "value", "message"),
-    [(UP, torch.nan, "holds NaN"), (UP.replace("layers.0", "layers.2"), 0.0, "has no place in tiny")],
+    [
+        (UP, torch.nan, "holds NaN"),
+        (UP.replace("layers.0", "layers.2"), 0.0, "has no place in tiny"),
+        (UP.removeprefix("base_model.model."), 0.0, f"is also in adapter_model.safetensors, as {UP}"),
+    ],
 )
 def test_bad_tensor(tiny_checkpoint, adapter, tmp_path, name, value, message):
     path = adapter / "adapter_model.safetensors"

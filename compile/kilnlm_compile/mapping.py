@@ -9,13 +9,7 @@ from kilnlm_compile.checkpoint import Checkpoint, StoredTensor
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.weights import Matrix, Vector, Weights
 
-# The text model's prefix and its head: alone, and as transformers has saved it beside a vision model.
-LAYOUTS = {
-    "model": "lm_head.weight",
-    "model.language_model": "lm_head.weight",
-    "language_model.model": "language_model.lm_head.weight",
-}
-VISION = "vision_tower.", "multi_modal_projector."
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # Old checkpoints store these frequencies, which transformers also recomputes from the config.
 IGNORED_SUFFIX = "rotary_emb.inv_freq"
 
@@ -58,14 +52,13 @@ class Origins:
 def map_tensors(checkpoint: Checkpoint, spec: Spec, weights: Weights) -> Origins:
     """Check every name and shape, and read the vectors. Matrices are read later, a strip at a time."""
     hidden, inner, dim = spec.hidden_size, spec.intermediate_size, spec.head_dim
-    root = next((root for root in LAYOUTS if f"{root}.norm.weight" in checkpoint), "model")
     widths = {"q": spec.heads * dim, "k": spec.kv_heads * dim, "v": spec.kv_heads * dim}
     in_head = np.r_[_interleaved(spec.rotated_dims), spec.rotated_dims : dim]
     paired = np.arange(sum(widths.values())).reshape(-1, dim)
     paired[: -spec.kv_heads] = paired[: -spec.kv_heads, in_head]
 
     def norm(name: str, size: int = hidden) -> NDArray[np.float32]:
-        return checkpoint.take(f"{name}.weight", size).read(0, size) + np.float32(spec.norm_offset)
+        return checkpoint.take(f"{name}.weight", size).whole() + np.float32(spec.norm_offset)
 
     def stacked(prefix: str, joined: str, rows: dict[str, int]) -> list[StoredTensor]:
         if not spec.joined_matrices:
@@ -73,11 +66,11 @@ def map_tensors(checkpoint: Checkpoint, spec: Spec, weights: Weights) -> Origins
         # Apart, so that a strip with rows of two parts does not read all that lies between them.
         return checkpoint.take(f"{prefix}.{joined}_proj.weight", sum(rows.values()), hidden).split(rows.values())
 
-    origins = Origins(_rope_tables(spec, weights), _vocabulary_matrices(checkpoint, spec, weights, root))
+    origins = Origins(_rope_tables(spec, weights), _vocabulary_matrices(checkpoint, spec, weights))
     matrices, vectors = origins.matrices, origins.vectors
-    matrices[weights.head] = replace(matrices[weights.head], norm=norm(f"{root}.norm"))
+    matrices[weights.head] = replace(matrices[weights.head], norm=norm("model.norm"))
     for index, (layer, extra) in enumerate(zip(weights.layers, weights.layer_vectors, strict=True)):
-        prefix = f"{root}.layers.{index}"
+        prefix = f"model.layers.{index}"
         attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
         # Llama's norm of this name comes before the MLP. Gemma's is on the output of attention.
         between = norm(f"{prefix}.post_attention_layernorm")
@@ -87,7 +80,7 @@ def map_tensors(checkpoint: Checkpoint, spec: Spec, weights: Weights) -> Origins
         if extra.head_norms:
             vectors[extra.head_norms] = np.concatenate([norm(f"{attention}.{of}_norm", dim)[in_head] for of in "qk"])
         if extra.qkv_bias:
-            biases = [checkpoint.take(f"{attention}.{of}_proj.bias", size).read(0, size) for of, size in widths.items()]
+            biases = [checkpoint.take(f"{attention}.{of}_proj.bias", size).whole() for of, size in widths.items()]
             vectors[extra.qkv_bias] = np.concatenate(biases)[paired.ravel()]
         qkv, gate_up = stacked(attention, "qkv", widths), stacked(mlp, "gate_up", {"gate": inner, "up": inner})
         matrices[layer.qkv] = Stack(qkv, paired.ravel(), norm=norm(f"{prefix}.input_layernorm"))
@@ -95,21 +88,19 @@ def map_tensors(checkpoint: Checkpoint, spec: Spec, weights: Weights) -> Origins
         matrices[layer.gate_up] = Stack(gate_up, _interleaved(2 * inner), norm=between)
         matrices[layer.down] = Stack([checkpoint.take(f"{mlp}.down_proj.weight", hidden, inner)])
     for tensor in checkpoint.untaken():
-        sees = root != "model" and tensor.name.removeprefix("model.").startswith(VISION)
-        if not sees and not tensor.name.endswith(IGNORED_SUFFIX):
+        if not tensor.name.endswith(IGNORED_SUFFIX):
             raise tensor.error(f"has no place in the {spec.family} model that {checkpoint.described_by} describes")
     return origins
 
 
-def _vocabulary_matrices(checkpoint: Checkpoint, spec: Spec, weights: Weights, root: str) -> dict[Matrix, Stack]:
+def _vocabulary_matrices(checkpoint: Checkpoint, spec: Spec, weights: Weights) -> dict[Matrix, Stack]:
     def take(name: str) -> StoredTensor:
         return checkpoint.take(name, spec.vocab_size, spec.hidden_size)
 
-    embedding, head = f"{root}.embed_tokens.weight", LAYOUTS[root]
     if not spec.tied_embeddings:
-        return {weights.embedding: Stack([take(embedding)]), weights.head: Stack([take(head)])}
+        return {weights.embedding: Stack([take(EMBEDDING)]), weights.head: Stack([take(HEAD)])}
     # A tied matrix may be saved under either name, or both.
-    first, *others = [take(name) for name in (embedding, head) if name in checkpoint] or [take(embedding)]
+    first, *others = [take(name) for name in (EMBEDDING, HEAD) if name in checkpoint] or [take(EMBEDDING)]
     return {weights.head: Stack([first], twin=others[0] if others else None)}
 
 

@@ -35,6 +35,10 @@ class Source(ABC):
     def checkpoint(self) -> Checkpoint:
         """With transformers' names, order of rows and conventions."""
 
+    @abstractmethod
+    def weight_files(self) -> list[str]:
+        """Those of `files` that `checkpoint` would fetch."""
+
     def stored_format(self) -> Format | None:
         """The format that takes the weights as they are, where that should be the default. Fetches no weights."""
         return None
@@ -42,10 +46,6 @@ class Source(ABC):
     def stored_head_format(self) -> Format | None:
         """The same for the output matrix alone."""
         return self.stored_format()
-
-    def weight_files(self) -> list[str]:
-        """The names of the files that `checkpoint` would fetch."""
-        return [name for name in self.files.sizes if name.endswith(".bin")]
 
     def inputs(self) -> list[Path]:
         """The files on which the result may depend."""

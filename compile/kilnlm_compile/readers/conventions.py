@@ -1,29 +1,29 @@
 """Undoes what llama.cpp and MLC LLM both do to transformers' tensors."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from kilnlm_compile.checkpoint import StoredTensor
 from kilnlm_compile.config import Config
+from kilnlm_compile.readers.stored import distinct
 
 QKV, GATE_UP = "self_attn.qkv_proj", "mlp.gate_up_proj"
 
 
-def restore(tensors: dict[str, StoredTensor], config: Config) -> dict[str, StoredTensor]:
+def restore(named: Iterable[tuple[str, StoredTensor]], config: Config) -> dict[str, StoredTensor]:
     """Splits the matrices that only Phi-3 keeps fused, and takes the added one off Gemma's norms."""
     family = config.get("model_type", str)
-    restored: dict[str, StoredTensor] = {}
-    for name, tensor in tensors.items():
+
+    def parts(name: str, tensor: StoredTensor) -> dict[str, StoredTensor]:
         fused = next((module for module in (QKV, GATE_UP) if f".{module}." in name), None)
         if family.startswith("gemma") and name.endswith("norm.weight"):
-            parts = {name: tensor.plus(lambda start, stop: np.array(-1, np.float32))}
-        elif fused and family != "phi3":
-            parts = {name.replace(fused, module): part for module, part in _split(tensor, fused, config).items()}
-        else:
-            parts = {name: tensor}
-        for repeated in parts.keys() & restored.keys():
-            raise tensor.error(f"repeats {repeated}")
-        restored |= parts
-    return restored
+            return {name: tensor.plus(lambda start, stop: np.array(-1, np.float32))}
+        if fused and family != "phi3":
+            return {name.replace(fused, module): part for module, part in _split(tensor, fused, config).items()}
+        return {name: tensor}
+
+    return distinct(part for name, tensor in named for part in parts(name, tensor).items())
 
 
 def head_size(config: Config) -> int:

@@ -38,9 +38,7 @@ GEMMA_MODULES = {
     "post_ffw_norm": "post_feedforward_layernorm",
 }
 FAMILY_MODULES = {"phi3": {"ffn_up": GATE_UP}, "gemma2": GEMMA_MODULES, "gemma3": GEMMA_MODULES}
-SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"} | {
-    "penalty_repeat": "repetition_penalty"
-}
+SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {k: k for k in ("top_k", "top_p", "min_p")}
 
 
 def part_names(name: str) -> list[str]:
@@ -83,8 +81,8 @@ class GgufSource(Source):
         paths = dict(zip(self._parts, self.files.fetch(*self._parts), strict=True))
         modules = LAYER_MODULES | FAMILY_MODULES.get(architecture, {})
         entries = (entry for entry in self._entries.values() if entry.name not in ROPE_TENSORS)
-        tensors = {_rename(entry.name, modules): stored_tensor(paths[entry.file], entry) for entry in entries}
-        tensors = restore(tensors, config)
+        named = ((_rename(entry.name, modules), stored_tensor(paths[entry.file], entry)) for entry in entries)
+        tensors = restore(named, config)
         if architecture == "llama":
             rotated = [name for name in tensors if ".q_proj." in name or ".k_proj." in name]
             tensors |= {name: _unpaired(tensors[name], head_size(config)) for name in rotated}

@@ -11,7 +11,7 @@ from kilnlm_compile.config import Config
 from kilnlm_compile.readers.base import Source
 from kilnlm_compile.readers.files import Files
 from kilnlm_compile.readers.safetensors_file import read_safetensors
-from kilnlm_compile.readers.stored import by_name
+from kilnlm_compile.readers.stored import by_name, text_model
 from kilnlm_compile.readers.torch_file import read_torch
 from kilnlm_compile.tokenizer import TokenizerExport, export_tokenizer
 
@@ -46,7 +46,8 @@ class HuggingFaceSource(Source):
             paths, where = self.files.fetch_listed(self.weight_files(), name), self.files.folder
         else:
             paths, where = self.files.fetch(name), self.files.folder / name
-        return Checkpoint(by_name(tensor for path in paths for tensor in read_tensors(path)), where, CONFIG_FILE)
+        tensors = by_name(tensor for path in paths for tensor in read_tensors(path))
+        return Checkpoint(text_model(tensors), where, CONFIG_FILE)
 
     def weight_files(self) -> list[str]:
         name = self.files.first(*WEIGHT_FILES)

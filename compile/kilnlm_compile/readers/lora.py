@@ -1,7 +1,6 @@
 """A checkpoint with a PEFT LoRA adapter merged into it, as each strip of rows is read."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -14,17 +13,17 @@ from kilnlm.errors import KilnError
 from kilnlm_compile.checkpoint import Checkpoint, StoredTensor
 from kilnlm_compile.config import Config
 from kilnlm_compile.formats import Format
-from kilnlm_compile.mapping import VISION
+from kilnlm_compile.mapping import EMBEDDING, HEAD
 from kilnlm_compile.readers.base import Source
 from kilnlm_compile.readers.files import Files
 from kilnlm_compile.readers.huggingface import fetch_tokenizer, read_config, read_tensors
+from kilnlm_compile.readers.stored import distinct, text_model
 from kilnlm_compile.templates import saved_templates
 from kilnlm_compile.tokenizer import TokenizerExport, export_tokenizer
 from kilnlm_compile.vocabulary import PIECES_FILE, VOCAB_FILE
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 PREFIX = "base_model.model."
 HONOURED = {"peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern"}
 # These matter only in training, or decide which tensors the adapter holds. Any other setting has to be off.
@@ -71,9 +70,12 @@ class AdaptedSource(Source):
     def stored_format(self) -> Format | None:
         return self._base.stored_format()
 
+    def weight_files(self) -> list[str]:
+        return self._base.weight_files()
+
     def checkpoint(self) -> Checkpoint:
         base = self._base.checkpoint()
-        tensors = _text_model(base.tensors)
+        tensors = dict(base.tensors)
         if self._unties and (tied := tensors.get(EMBEDDING) or tensors.get(HEAD)):
             tensors = {EMBEDDING: tied, HEAD: tied} | tensors
         changes = dict(self._changes)
@@ -95,7 +97,8 @@ class AdaptedSource(Source):
         (path,) = self._adapter.fetch(found)
         if not (tensors := read_tensors(path)):
             raise KilnError(f"{path} holds no tensors.")
-        return _text_model({each.name.removeprefix(PREFIX).replace(".base_layer.", "."): each for each in tensors})
+        named = ((each.name.removeprefix(PREFIX).replace(".base_layer.", "."), each) for each in tensors)
+        return text_model(distinct(named))
 
     @cached_property
     def _unties(self) -> bool:
@@ -146,11 +149,3 @@ class AdaptedSource(Source):
             except re.error as error:
                 raise settings.error(pattern, f"is not a regular expression: {error}") from error
         return self._settings.number(general, 8)
-
-
-def _text_model(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Beside a vision model it lies under `language_model`, and a base and its adapter may differ on where that is."""
-    if not any("language_model." in name for name in tensors):
-        return dict(tensors)
-    kept = (name for name in tensors if not name.removeprefix("model.").startswith(VISION))
-    return {name.replace("language_model.", ""): tensors[name] for name in kept}

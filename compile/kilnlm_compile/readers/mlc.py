@@ -12,14 +12,14 @@ from kilnlm_compile.readers.conventions import QKV, restore
 from kilnlm_compile.readers.huggingface import fetch_tokenizer, read_config
 from kilnlm_compile.readers.mlc_cache import read_cache
 from kilnlm_compile.readers.mlc_template import jinja_template
+from kilnlm_compile.readers.stored import text_model
 from kilnlm_compile.tokenizer import TokenizerExport, export_tokenizer
 
 CONFIG_FILE = "mlc-chat-config.json"
 QUANTIZATIONS = {"q4f16_1": Q4, "q4f32_1": Q4, "q4bf16_1": Q4, "q0f16": F16, "q0bf16": F16, "q0f32": F16}
 MODEL_TYPES = ("llama", "mistral", "phi3", "qwen2", "qwen3", "gemma2", "gemma3", "gemma3_text")
-# Applied in order. Phi-3 has the `transformer` names, Qwen `c_attn`, and Gemma 3 the prefix.
+# Applied in order. Phi-3 has the `transformer` names, and Qwen `c_attn`.
 RENAMES = {
-    r"^language_model\.": "",
     r"^transformer\.embd\.": "model.embed_tokens.",
     r"^transformer\.h\.": "model.layers.",
     r"^transformer\.": "model.",
@@ -83,8 +83,11 @@ class MlcSource(Source):
         return export.with_templates({"default": jinja_template(self._conversation, texts)})
 
     def checkpoint(self) -> Checkpoint:
-        tensors = {_rename(name): tensor for name, tensor in read_cache(self.files).items()}
-        return Checkpoint(restore(tensors, self.config), self.files.folder, CONFIG_FILE)
+        named = ((_rename(name), tensor) for name, tensor in text_model(read_cache(self.files)).items())
+        return Checkpoint(restore(named, self.config), self.files.folder, CONFIG_FILE)
+
+    def weight_files(self) -> list[str]:
+        return [name for name in self.files.sizes if name.endswith(".bin")]
 
     def stored_format(self) -> Format:
         name = self._chat.get("quantization", str)

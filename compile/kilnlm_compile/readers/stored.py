@@ -12,6 +12,8 @@ from kilnlm_compile.checkpoint import Loader, StoredTensor
 from kilnlm_compile.readers.files import reading
 
 NUMPY_TYPES: dict[str, DTypeLike] = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
+NESTING = "language_model."
+VISION = "vision_tower.", "multi_modal_projector."
 
 
 def raw_rows(
@@ -29,9 +31,22 @@ def raw_rows(
 
 
 def by_name(tensors: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
+    return distinct((tensor.name, tensor) for tensor in tensors)
+
+
+def distinct(named: Iterable[tuple[str, StoredTensor]]) -> dict[str, StoredTensor]:
+    """Refuses two tensors that would go by one name."""
     found: dict[str, StoredTensor] = {}
-    for tensor in tensors:
-        if tensor.name in found:
-            raise tensor.error(f"is also in {found[tensor.name].path.name}")
-        found[tensor.name] = tensor
+    for name, tensor in named:
+        if first := found.get(name):
+            raise tensor.error(f"is also in {first.path.name}" + f", as {first.name}" * (first.name != tensor.name))
+        found[name] = tensor
     return found
+
+
+def text_model(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Beside a vision model it lies under `language_model`, which releases of transformers put in different places."""
+    if not any(NESTING in name for name in tensors):
+        return tensors
+    kept = (name for name in tensors if not name.removeprefix("model.").startswith(VISION))
+    return distinct((name.replace(NESTING, ""), tensors[name]) for name in kept)
