@@ -88,6 +88,7 @@ def test_damaged_file(checkpoint_copy, refused, file, change, message):
         ("config.json", {"vocab_size": 290}, "vocab_size is 290, but the tokenizer has 301"),
         ("config.json", {"eos_token_id": [2, 301]}, "eos_token_id holds 301"),
         ("generation_config.json", {"top_p": 1.5}, "generation_config.json: top_p is 1.5"),
+        ("generation_config.json", {"top_k": 2**53}, "generation_config.json: top_k is 9007199254740992"),
     ],
 )
 def test_config_at_odds_with_the_checkpoint(checkpoint_copy, refused, file, change, message):

@@ -41,6 +41,11 @@ class Config:
             raise self.error(key, f"is {value}, outside {low} to {high}")
         return float(value)
 
+    def one_or_more(self, key: str) -> list[Any]:
+        """For a key that takes a list or a single value."""
+        value = self.values.get(key)
+        return value if isinstance(value, list) else [] if value is None else [value]
+
     def with_defaults(self, **defaults: object) -> Self:
         """For keys that are missing. A null stays null."""
         return replace(self, values=defaults | self.values)

@@ -28,26 +28,27 @@ def sampling_defaults(generation: Config) -> SamplingDefaults:
     for key, off in UNSUPPORTED.items():
         if generation.values.get(key) not in (None, off):
             progress.say(f"Warning: {generation.path} suggests {key} {generation.values[key]}, which kilnlm lacks.")
-    defaults = SamplingDefaults(
-        temperature=generation.number("temperature", 0.7) if generation.get("do_sample", bool, True) else 0.0,
+    defaults = {
+        "temperature": generation.get("temperature", float, 0.7) if generation.get("do_sample", bool, True) else 0.0,
         # Configs written for vLLM turn it off with -1.
-        top_k=max(generation.get("top_k", int, 0), 0),
-        top_p=generation.number("top_p", 1, high=1),
-    )
-    optional = {key: generation.get(key, float, getattr(Sampling, key)) for key in OPTIONAL}
-    for key, value in optional.items():
+        "top_k": max(generation.get("top_k", int, 0), 0),
+        "top_p": generation.get("top_p", float, 1.0),
+    }
+    for key in OPTIONAL:
+        if (value := generation.get(key, float, getattr(Sampling, key))) != getattr(Sampling, key):
+            defaults[key] = value
+    for key, value in defaults.items():
         expected, accepts = RULES[key]
         if not accepts(value):
             raise generation.error(key, f"is {value}, not {expected}")
-    return cast(SamplingDefaults, defaults | {key: on for key, on in optional.items() if on != getattr(Sampling, key)})
+    return cast(SamplingDefaults, defaults)
 
 
 def stop_token_ids(configs: list[Config], tokenizer: TokenizerExport, vocab_size: int) -> list[int]:
     """The union of every source, since each often names only some of the tokens that end a turn."""
     stops = set()
     for config in configs:
-        value = config.values.get("eos_token_id")
-        for token in value if isinstance(value, list) else [] if value is None else [value]:
+        for token in config.one_or_more("eos_token_id"):
             if type(token) is not int or not 0 <= token < vocab_size:
                 raise config.error("eos_token_id", f"holds {token!r}, which is not one of {vocab_size} token ids")
             stops.add(token)

@@ -13,6 +13,7 @@ from kilnlm_compile.readers.huggingface import fetch_tokenizer, read_config
 from kilnlm_compile.readers.mlc_cache import read_cache
 from kilnlm_compile.readers.mlc_template import jinja_template
 from kilnlm_compile.readers.stored import text_model
+from kilnlm_compile.rope import MAX_THETA
 from kilnlm_compile.tokenizer import TokenizerExport, export_tokenizer
 
 CONFIG_FILE = "mlc-chat-config.json"
@@ -52,7 +53,7 @@ class MlcSource(Source):
         for key in "rope_scaling", "original_max_position_embeddings":
             if not values.get(key):
                 values.pop(key, None)
-        if theta := model.number("position_embedding_base", 0, high=1e12):
+        if theta := model.number("position_embedding_base", 0, high=MAX_THETA):
             values["rope_theta"] = theta
         if (context := model.get("context_window_size", int, -1)) > 0:
             values.setdefault("max_position_embeddings", context)
@@ -67,12 +68,11 @@ class MlcSource(Source):
         return Config(chat.path, values, outer.prefix)
 
     def generation(self) -> Config:
-        stops = self._chat.values.get("eos_token_id", [])
         # A conversation format's ids suit the model that it was written for. To another they may be ordinary text.
         listed = self._conversation.get("stop_token_ids", list[int], [])
         controls = [token_id for token_id in listed if token_id in self._tokenizer.added_ids.values()]
-        stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
-        return Config(self._chat.path, self._chat.values | {"eos_token_id": stops + controls})
+        stops = self._chat.one_or_more("eos_token_id") + controls
+        return Config(self._chat.path, self._chat.values | {"eos_token_id": stops})
 
     def tokenizer(self) -> TokenizerExport:
         """MLC does not copy `chat_template.jinja`, so its own record of the format may be all there is."""
