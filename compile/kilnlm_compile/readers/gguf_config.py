@@ -4,6 +4,8 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from kilnlm_compile.config import Config
+from kilnlm_compile.families import FULL, MAX_LAYERS, SLIDING
+from kilnlm_compile.rope import MAX_THETA
 
 # Each architecture's `model_type`. Mistral and Aquila are stored as `llama`.
 MODEL_TYPES = {name: name for name in ("llama", "phi3", "qwen2", "qwen3", "gemma2")} | {"gemma3": "gemma3_text"}
@@ -26,11 +28,8 @@ KNOWN_KEYS = {
     *SIZES,
     *SOFTCAPS,
     *YARN_SETTINGS,
-    *(
-        f"attention.{key}"
-        for key in ("head_count_kv", "key_length", "value_length", "layer_norm_rms_epsilon", "causal")
-    ),
-    *(f"attention.{key}" for key in ("sliding_window", "sliding_window_pattern")),
+    *(f"attention.{key}" for key in ("head_count_kv", "key_length", "value_length", "layer_norm_rms_epsilon")),
+    *(f"attention.{key}" for key in ("causal", "sliding_window", "sliding_window_pattern")),
     *(f"rope.{key}" for key in ("dimension_count", "freq_base", "freq_base_swa", "scale_linear")),
     *(f"rope.scaling.{key}" for key in ("type", "factor", "attn_factor", "original_context_length", "finetuned")),
     "vocab_size",
@@ -43,7 +42,6 @@ FREQUENCY_FACTORS, SHORT_FACTORS, LONG_FACTORS = ROPE_TENSORS = (
 # The files do not record how Gemma scales its scores. Like llama.cpp, this knows the 27B models by their depth.
 GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}
 GEMMA_GLOBAL_EVERY = {"gemma2": 2, "gemma3": 6}
-MAX_LAYERS = 2**16
 
 
 def transformers_config(
@@ -92,8 +90,12 @@ def section(metadata: Config, name: str) -> Config:
     return Config(metadata.path, values, prefix)
 
 
+def _plain_rope(own: Config, theta: str) -> dict[str, Any]:
+    return {"rope_type": "default", "rope_theta": own.number(theta, 10_000, high=MAX_THETA)}
+
+
 def _rope(own: Config, head_dim: int, factors: dict[str, list[float]]) -> dict[str, Any]:
-    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": own.number("rope.freq_base", 10_000, high=1e12)}
+    rope = _plain_rope(own, "rope.freq_base")
     if (rotated := own.count("rope.dimension_count", head_dim)) != head_dim:
         rope["partial_rotary_factor"] = rotated / head_dim
     own.only("rope.scaling.type", "none", "linear", "yarn", "longrope")
@@ -126,28 +128,21 @@ def _rope(own: Config, head_dim: int, factors: dict[str, list[float]]) -> dict[s
 
 def _gemma(own: Config, architecture: str, values: dict[str, Any]) -> dict[str, Any]:
     """The defaults are llama.cpp's."""
-    layers, rope, second = (
-        own.count("block_count", high=MAX_LAYERS),
-        values["rope_parameters"],
-        architecture == "gemma2",
-    )
-    window = values["sliding_window"] or (4096 if second else None)
+    layers, rope = own.count("block_count", high=MAX_LAYERS), values["rope_parameters"]
+    if architecture == "gemma2":
+        own.only("rope.freq_base_swa", rope["rope_theta"])
+        window, caps = values["sliding_window"] or 4096, (50, 30)
+    else:
+        rope = {FULL: rope, SLIDING: _plain_rope(own, "rope.freq_base_swa")}
+        window, caps = values["sliding_window"], (0, 0)
     slides = own.values.get("attention.sliding_window_pattern")
     if not isinstance(slides, list):
         period = own.count("attention.sliding_window_pattern", GEMMA_GLOBAL_EVERY[architecture])
         slides = [(index + 1) % period for index in range(layers)]
-    if second:
-        own.only("rope.freq_base_swa", rope["rope_theta"])
-    else:
-        local = {"rope_type": "default", "rope_theta": own.number("rope.freq_base_swa", 10_000, high=1e12)}
-        rope = {"full_attention": rope, "sliding_attention": local}
-    largest = layers == GEMMA_27B_LAYERS[architecture]
-    caps = {key: own.number(key, cap if second else 0) or None for key, cap in zip(SOFTCAPS, (50, 30), strict=True)}
-    return caps | {
+    width = values["hidden_size"] // values["num_attention_heads"]
+    return {key: own.number(key, cap) or None for key, cap in zip(SOFTCAPS, caps, strict=True)} | {
         "sliding_window": window,
-        "layer_types": ["sliding_attention" if window and slide else "full_attention" for slide in slides],
+        "layer_types": [SLIDING if window and slide else FULL for slide in slides],
         "rope_parameters": rope,
-        "query_pre_attn_scalar": values["hidden_size"] // values["num_attention_heads"]
-        if largest
-        else values["head_dim"],
+        "query_pre_attn_scalar": width if layers == GEMMA_27B_LAYERS[architecture] else values["head_dim"],
     }
