@@ -9,8 +9,8 @@ from transformers import GPT2Tokenizer, Qwen2Tokenizer
 
 from checkpoints import CORPUS
 from kilnlm import KilnError
-from kilnlm_compile.pieces import tokenizer_from_pieces
 from kilnlm_compile.tokenizer import export_tokenizer
+from kilnlm_compile.vocabulary.pieces import tokenizer_from_pieces
 from text_cases import LIKE_GEMMA, exported, published, published_copy, random_texts, toy_tokenizer, train_pieces
 
 TEXTS = [text[1:] for text in random_texts(500)] + [f"a{' ' * count}b" for count in range(40)]

@@ -1,40 +1,25 @@
 """Builds a tokenizer and a chat template from GGUF metadata."""
 
-from typing import NamedTuple
-
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer
 
 from kilnlm.errors import KilnError
 from kilnlm_compile import progress
 from kilnlm_compile.config import Config
 from kilnlm_compile.generation import FAMILY_STOPS
-from kilnlm_compile.pieces import SPACE, Kind, tokenizer_from_pieces
 from kilnlm_compile.readers.gguf_config import section
 from kilnlm_compile.tokenizer import AQUILA_TOKENS, AQUILA_WORDS, TokenizerExport, export_loaded
-from kilnlm_compile.vocabulary import O200K_WORDS, QWEN_WORDS
+from kilnlm_compile.vocabulary.byte_level import GPT2_WORDS, LLAMA3, O200K, QWEN, TEKKEN, Splitter, byte_level_tokenizer
+from kilnlm_compile.vocabulary.pieces import SPACE, Kind, tokenizer_from_pieces
 
-
-class Splitter(NamedTuple):
-    """What a byte-level tokenizer does before it merges. A file records only a name for it."""
-
-    patterns: tuple[str, ...]
-    whole_words: bool = False
-    """Whether a word that is a token stays one, whatever the merges say."""
-    adds_bos: bool = False
-    composes: bool = False
-
-
-_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3 = Splitter((QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|"),), whole_words=True, adds_bos=True)
-_TEKKEN_WORDS = O200K_WORDS.replace("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "").replace("{1,3}", "")
+# A file records only a name for its way of splitting text.
 SPLITTERS = {
-    "default": Splitter((r"[\p{P}$+<=>^~|]+", _GPT2_WORDS, r"\p{N}+", "[0-9][0-9][0-9]")),
-    "gpt-2": Splitter((_GPT2_WORDS,)),
-    "smollm": Splitter((r"\p{N}", _GPT2_WORDS)),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Splitter((QWEN_WORDS,), composes=True)),
-    "gpt-4o": Splitter((O200K_WORDS,)),
-    "tekken": Splitter((_TEKKEN_WORDS,), whole_words=True, adds_bos=True),
+    "default": Splitter((r"[\p{P}$+<=>^~|]+", GPT2_WORDS, r"\p{N}+", "[0-9][0-9][0-9]")),
+    "gpt-2": Splitter((GPT2_WORDS,)),
+    "smollm": Splitter((r"\p{N}", GPT2_WORDS)),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), LLAMA3),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), QWEN),
+    "gpt-4o": O200K,
+    "tekken": TEKKEN,
 }
 NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # Some files call these plain text. llama.cpp overrules that too.
@@ -122,12 +107,7 @@ def _byte_level(tokens: list[str], kinds: list[int], merges: list[str], splitter
     if len(vocab) < len(tokens):
         raise ValueError("a token is there more than once")
     pairs = [(left, right) for left, right in (merge.split(" ") for merge in merges)]
-    tokenizer = Tokenizer(models.BPE(vocab, pairs, ignore_merges=splitter.whole_words))
-    if splitter.composes:
-        tokenizer.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitter.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*splits, to_bytes]), decoders.ByteLevel()
+    tokenizer = byte_level_tokenizer(vocab, pairs, splitter)
     tokenizer.add_tokens(
         [
             AddedToken(token, normalized=False, special=kind != Kind.USER_DEFINED)

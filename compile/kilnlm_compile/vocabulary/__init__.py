@@ -5,27 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from sentencepiece import sentencepiece_model_pb2
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer
 
 from kilnlm.artifact import TOKENIZER_FILE
 from kilnlm.errors import KilnError
 from kilnlm.jsonfile import read_json
-from kilnlm_compile.pieces import tokenizer_from_pieces
 from kilnlm_compile.readers.files import reading
+from kilnlm_compile.vocabulary.byte_level import O200K, QWEN, Splitter, byte_level_tokenizer
+from kilnlm_compile.vocabulary.pieces import tokenizer_from_pieces
 
 PIECES_FILE = "tokenizer.model"
 VOCAB_FILE = "vocab.json"
 MERGES_FILE = "merges.txt"
-
-# How a text is cut into words before merging. `vocab.json` does not say, and the default is GPT-2's way.
-_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-QWEN_WORDS = rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
-O200K_WORDS = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+{_ENDINGS}?|{_LEAD}{_UPPER}+{_LOWER}*{_ENDINGS}?"
-    rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-)
 
 Settings = dict[str, Any]
 
@@ -40,7 +31,7 @@ def read_vocabulary(folder: Path, settings: Settings, model_type: str, template:
         with reading(path, Exception):
             return _read_pieces(path, settings, template)
     if (folder / VOCAB_FILE).is_file():
-        return _read_merges(folder, settings, model_type), {}
+        return _read_byte_level(folder, settings, model_type), {}
     raise KilnError(f"{folder} has no {TOKENIZER_FILE}, {PIECES_FILE}, or {VOCAB_FILE} with {MERGES_FILE}.")
 
 
@@ -75,29 +66,27 @@ def _read_pieces(path: Path, settings: Settings, template: str) -> tuple[Tokeniz
     return tokenizer, {"add_bos_token": True} | {name: pieces[index] for name, index in named.items() if index >= 0}
 
 
-def _read_merges(folder: Path, settings: Settings, model_type: str) -> Tokenizer:
+def _read_byte_level(folder: Path, settings: Settings, model_type: str) -> Tokenizer:
     with reading(path := folder / VOCAB_FILE, Exception):
         vocab = read_json(path)
         if set(vocab.values()) != set(range(len(vocab))):
             raise ValueError(f"its {len(vocab)} tokens are not numbered from 0 to {len(vocab) - 1}")
     with reading(path := folder / MERGES_FILE, Exception):
-        merges = []
-        for number, line in enumerate(path.read_text("utf-8-sig").splitlines(), 1):
-            match line.split():
-                case [left, right] if left in vocab and right in vocab and left + right in vocab:
-                    merges.append((left, right))
-                case [_, *_] if not line.startswith("#version"):
-                    raise ValueError(f"line {number} is not a merge of two tokens of {VOCAB_FILE}")
-        if not merges:
-            raise ValueError("it holds no merges")
-    tokenizer = Tokenizer(models.BPE(vocab, merges))
-    words = None
-    if model_type.startswith("qwen") or str(settings.get("tokenizer_class")).startswith("Qwen2"):
-        tokenizer.normalizer, words = normalizers.NFC(), QWEN_WORDS
-    elif model_type == "phi3":
-        words = O200K_WORDS
-    steps = [pre_tokenizers.Split(Regex(words), "isolated")] if words else []
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=not words)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, to_bytes])
-    tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer
+        merges = _parse_merges(path.read_text("utf-8-sig"), vocab)
+    # These files do not say how to cut a text into words.
+    is_qwen = model_type.startswith("qwen") or str(settings.get("tokenizer_class")).startswith("Qwen2")
+    splitter = QWEN if is_qwen else O200K if model_type == "phi3" else Splitter()
+    return byte_level_tokenizer(vocab, merges, splitter, add_prefix_space=bool(settings.get("add_prefix_space")))
+
+
+def _parse_merges(text: str, vocab: dict[str, int]) -> list[tuple[str, str]]:
+    merges = []
+    for number, line in enumerate(text.splitlines(), 1):
+        match line.split():
+            case [left, right] if left in vocab and right in vocab and left + right in vocab:
+                merges.append((left, right))
+            case [_, *_] if not line.startswith("#version"):
+                raise ValueError(f"line {number} is not a merge of two tokens of {VOCAB_FILE}")
+    if not merges:
+        raise ValueError("it holds no merges")
+    return merges
