@@ -3,10 +3,11 @@
 from collections.abc import Callable, Generator
 from concurrent.futures import Executor
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from kilnlm_compile.calibration.operators import attention, gate, rms_norm
+from kilnlm_compile.calibration.operators import Operator, attention, gate, rms_norm
 from kilnlm_compile.mapping import Origins
 from kilnlm_compile.quantize import Floats
 from kilnlm_compile.rounding import Evidence
@@ -17,63 +18,83 @@ EMBEDDING_STRIP = 4096
 # Work is cut up by these sizes and by text, never by the number of threads, which would change the sums.
 BAND = 256
 
-Pair = tuple[Floats, Floats]
-"""Activations `[text, token, channel]` of the exact model, and of the rounded one."""
+
+class Pair(NamedTuple):
+    """Activations `[text, token, channel]` of the model as it is, and as it is rounded so far."""
+
+    exact: Floats
+    rounded: Floats
 
 
 def observe(
     origins: Origins, spec: Spec, weights: Weights, texts: list[list[int]], pool: Executor
 ) -> Generator[Evidence, Floats, None]:
     """Yields the evidence for each layer's matrices, then the head's. Send back each matrix as it was rounded."""
-    embedded = _embed(origins, weights.embedding, texts) * np.float32(spec.embedding_scale)
-    hidden = embedded, embedded.copy()
-    # A token counts once after the same two, so that a repetitive text does not pass for a long one.
-    tokens = len({tuple(text[: end + 1][-3:]) for text in texts for end in range(len(text))})
-
-    def each(function: Callable[..., Floats], *arguments: Floats) -> Floats:
-        return np.stack(list(pool.map(function, *arguments)))
+    models = _Models(origins, spec, weights, texts, pool)
 
     def vector(name: Vector | None) -> Floats | None:
         return origins.vectors[name].view(np.float32) if name else None
 
-    def norm(pair: Pair, gain: Floats | float) -> Pair:
-        apply = partial(rms_norm, gain=gain, eps=spec.norm_eps)
-        return each(apply, pair[0]), each(apply, pair[1])
-
-    def normed(matrix: Matrix) -> Pair:
-        return norm(hidden, origins.matrices[matrix].norm)
-
-    def expand(matrix: Matrix, inputs: Pair, then: Callable[[Floats], Floats]) -> Generator[Evidence, Floats, Pair]:
-        exact = origins.matrices[matrix].read(range(matrix.rows))
-        shortfall = exact @ _mean_product(inputs[0] - inputs[1], inputs[1], pool)
-        rounded = yield Evidence(tokens, _mean_product(inputs[1], inputs[1], pool), shortfall)
-        return each(lambda x: then(x @ exact.T), inputs[0]), each(lambda x: then(x @ rounded.T), inputs[1])
-
-    def add(matrix: Matrix, inputs: Pair, gain: Floats | None) -> Generator[Evidence, Floats, None]:
-        if gain is not None:
-            # Through a norm, a matrix cannot make up for the residual stream's error.
-            for stream, update in zip(hidden, norm((yield from expand(matrix, inputs, np.asarray)), gain), strict=True):
-                stream += update
-            return
-        exact = origins.matrices[matrix].read(range(matrix.rows))
-        missing = each(lambda x, y, drift: (x - y) @ exact.T + drift, *inputs, _drift(*hidden))
-        moments, shortfall = _mean_product(inputs[1], inputs[1], pool), _mean_product(missing, inputs[1], pool)
-        rounded = yield Evidence(tokens, moments, shortfall, residual=True)
-        hidden[0][:] += each(lambda x: x @ exact.T, inputs[0])
-        hidden[1][:] += each(lambda x: x @ rounded.T, inputs[1])
+    def block(first: Matrix, between: Operator, last: Matrix, norm: Vector | None) -> Generator[Evidence, Floats, None]:
+        inner = yield from models.multiply(first, models.input_of(first), between)
+        yield from models.add(last, inner, vector(norm))
 
     for index, (layer, extra) in enumerate(zip(weights.layers, weights.layer_vectors, strict=True)):
         attend = attention(spec, index, len(texts[0]), vector(extra.qkv_bias), vector(extra.head_norms))
-        yield from add(
-            layer.attention_out, (yield from expand(layer.qkv, normed(layer.qkv), attend)), vector(extra.attention_norm)
-        )
-        activate = partial(gate, gelu=spec.gelu)
-        yield from add(
-            layer.down, (yield from expand(layer.gate_up, normed(layer.gate_up), activate)), vector(extra.mlp_norm)
-        )
+        yield from block(layer.qkv, attend, layer.attention_out, extra.attention_norm)
+        yield from block(layer.gate_up, partial(gate, gelu=spec.gelu), layer.down, extra.mlp_norm)
     # The head makes up for nothing, since it may be the embedding too.
-    last = normed(weights.head)[1]
-    yield Evidence(tokens, _mean_product(last, last, pool))
+    yield models.evidence(models.input_of(weights.head))
+
+
+class _Models:
+    """The residual streams of the two models. A product yields its evidence, and waits for the rounded matrix."""
+
+    def __init__(self, origins: Origins, spec: Spec, weights: Weights, texts: list[list[int]], pool: Executor) -> None:
+        self._origins, self._eps, self._pool = origins, spec.norm_eps, pool
+        embedded = _embed(origins, weights.embedding, texts) * np.float32(spec.embedding_scale)
+        self._hidden = Pair(embedded, embedded.copy())
+        # A token counts once after the same two, so that a repetitive text does not pass for a long one.
+        self._tokens = len({tuple(text[: end + 1][-3:]) for text in texts for end in range(len(text))})
+
+    def input_of(self, matrix: Matrix) -> Pair:
+        return self._norm(self._hidden, self._origins.matrices[matrix].norm)
+
+    def evidence(self, inputs: Pair, shortfall: Floats | None = None, *, residual: bool = False) -> Evidence:
+        return Evidence(self._tokens, _mean_product(inputs.rounded, inputs.rounded, self._pool), shortfall, residual)
+
+    def multiply(self, matrix: Matrix, inputs: Pair, then: Operator = np.asarray) -> Generator[Evidence, Floats, Pair]:
+        exact = self._read(matrix)
+        shortfall = exact @ _mean_product(inputs.exact - inputs.rounded, inputs.rounded, self._pool)
+        rounded = yield self.evidence(inputs, shortfall)
+        return Pair(self._times(exact, inputs.exact, then), self._times(rounded, inputs.rounded, then))
+
+    def add(self, matrix: Matrix, inputs: Pair, gain: Floats | None) -> Generator[Evidence, Floats, None]:
+        """Add a product to the streams, through a norm if there is a gain for one."""
+        if gain is not None:
+            # Through a norm, a matrix cannot make up for the residual stream's error.
+            updates = self._norm((yield from self.multiply(matrix, inputs)), gain)
+            for stream, update in zip(self._hidden, updates, strict=True):
+                stream += update
+            return
+        exact = self._read(matrix)
+        missing = self._each(lambda x, y, drift: (x - y) @ exact.T + drift, *inputs, _drift(*self._hidden))
+        rounded = yield self.evidence(inputs, _mean_product(missing, inputs.rounded, self._pool), residual=True)
+        self._hidden.exact[:] += self._times(exact, inputs.exact)
+        self._hidden.rounded[:] += self._times(rounded, inputs.rounded)
+
+    def _read(self, matrix: Matrix) -> Floats:
+        return self._origins.matrices[matrix].read(range(matrix.rows))
+
+    def _norm(self, pair: Pair, gain: Floats | float) -> Pair:
+        return Pair(*(self._each(partial(rms_norm, gain=gain, eps=self._eps), values) for values in pair))
+
+    def _times(self, matrix: Floats, inputs: Floats, then: Operator = np.asarray) -> Floats:
+        return self._each(lambda x: then(x @ matrix.T), inputs)
+
+    def _each(self, function: Callable[..., Floats], *arguments: Floats) -> Floats:
+        """A text at a time."""
+        return np.stack(list(self._pool.map(function, *arguments)))
 
 
 def _embed(origins: Origins, embedding: Matrix, texts: list[list[int]]) -> Floats:

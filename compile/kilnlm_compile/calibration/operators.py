@@ -10,6 +10,8 @@ from kilnlm_compile.spec import GELU_CUBIC, GELU_SLOPE, Spec
 
 QUERY_BAND = 128
 
+Operator = Callable[[Floats], Floats]
+
 
 def rms_norm(x: Floats, gain: Floats | float, eps: float) -> Floats:
     scale: Floats = gain / np.sqrt(np.square(x).mean(-1, keepdims=True) + eps)
@@ -23,9 +25,7 @@ def gate(projected: Floats, gelu: bool) -> Floats:
     return activated
 
 
-def attention(
-    spec: Spec, layer: int, tokens: int, bias: Floats | None, norms: Floats | None
-) -> Callable[[Floats], Floats]:
+def attention(spec: Spec, layer: int, tokens: int, bias: Floats | None, norms: Floats | None) -> Operator:
     """One layer's, from the result of its QKV product."""
     slides, positions, group = layer in spec.sliding_layers, np.arange(tokens), spec.heads // spec.kv_heads
     frequencies = spec.rope_frequencies(sliding=slides, long=tokens > (spec.rope_switch or tokens))
@@ -43,17 +43,25 @@ def attention(
                 part[:] = rms_norm(part, weights, spec.norm_eps)
         # Rotary pairs are neighbours in the stored row order, so they are complex numbers as they lie.
         heads.view(np.complex64)[:, : -spec.kv_heads, : len(frequencies)] *= rotations
-        attended = np.empty((tokens, spec.heads, spec.head_dim), np.float32)
-        for head, query in enumerate(queries):
-            for start in range(0, tokens, QUERY_BAND):
-                stop = min(start + QUERY_BAND, tokens)
-                shares = query[start:stop] * (spec.score_scale or spec.head_dim**-0.5) @ keys[head // group, :stop].T
-                if spec.score_cap:
-                    shares = spec.score_cap * np.tanh(shares / spec.score_cap)
-                shares += mask[start:stop, :stop]
-                shares -= shares.max(1, keepdims=True)
-                np.exp(shares, out=shares)
-                attended[start:stop, head] = shares @ values[head // group, :stop] / shares.sum(1, keepdims=True)
-        return attended.reshape(tokens, -1)
+        attended = [
+            _attend_head(spec, query, keys[head // group], values[head // group], mask)
+            for head, query in enumerate(queries)
+        ]
+        return np.concatenate(attended, axis=1)
 
     return attend
+
+
+def _attend_head(spec: Spec, queries: Floats, keys: Floats, values: Floats, mask: Floats) -> Floats:
+    """A band of queries at a time, which leaves out the keys that come after it."""
+    attended = np.empty(queries.shape, np.float32)
+    for start in range(0, len(queries), QUERY_BAND):
+        stop = min(start + QUERY_BAND, len(queries))
+        shares = queries[start:stop] * (spec.score_scale or spec.head_dim**-0.5) @ keys[:stop].T
+        if spec.score_cap:
+            shares = spec.score_cap * np.tanh(shares / spec.score_cap)
+        shares += mask[start:stop, :stop]
+        shares -= shares.max(1, keepdims=True)
+        np.exp(shares, out=shares)
+        attended[start:stop] = shares @ values[:stop] / shares.sum(1, keepdims=True)
+    return attended
