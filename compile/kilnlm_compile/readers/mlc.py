@@ -48,7 +48,7 @@ class MlcSource(Source):
         text = outer.section("text_config")
         model = Config(chat.path, text.section("kwargs").values | text.values | outer.values, outer.prefix)
         values: dict[str, Any] = {key: value for key, value in model.values.items() if key not in OWN_KEYS}
-        values["model_type"] = family
+        values["model_type"] = "gemma3_text" if family == "gemma3" else family
         # MLC writes a zero for these where the model has none.
         for key in "rope_scaling", "original_max_position_embeddings":
             if not values.get(key):
@@ -57,15 +57,7 @@ class MlcSource(Source):
             values["rope_theta"] = theta
         if (context := model.get("context_window_size", int, -1)) > 0:
             values.setdefault("max_position_embeddings", context)
-        if family.startswith("gemma3"):
-            values |= {"model_type": "gemma3_text"}
-            values.setdefault("sliding_window", text.values.get("sliding_window_size"))
-        elif family == "mistral":
-            window = values["sliding_window"] = max(model.get("sliding_window_size", int, -1), 0) or None
-            # Past its window MLC keeps the first few tokens in view too, so kilnlm agrees with it only that far.
-            if window and model.get("attention_sink_size", int, 0) > 0:
-                values["max_position_embeddings"] = window
-        return Config(chat.path, values, outer.prefix)
+        return Config(chat.path, values | _window(family, model, text), outer.prefix)
 
     def generation(self) -> Config:
         # A conversation format's ids suit the model that it was written for. To another they may be ordinary text.
@@ -107,6 +99,19 @@ class MlcSource(Source):
     @cached_property
     def _tokenizer(self) -> TokenizerExport:
         return export_tokenizer(fetch_tokenizer(self.files), self.name, self.config)
+
+
+def _window(family: str, model: Config, text: Config) -> dict[str, Any]:
+    """The sliding window of the two families for which MLC gives it a name of its own."""
+    if family.startswith("gemma3"):
+        return {"sliding_window": model.values.get("sliding_window", text.values.get("sliding_window_size"))}
+    if family != "mistral":
+        return {}
+    window = max(model.get("sliding_window_size", int, -1), 0) or None
+    # Past its window MLC keeps the first few tokens in view too, so kilnlm agrees with it only that far.
+    if window and model.get("attention_sink_size", int, 0) > 0:
+        return {"sliding_window": window, "max_position_embeddings": window}
+    return {"sliding_window": window}
 
 
 def _rename(name: str) -> str:

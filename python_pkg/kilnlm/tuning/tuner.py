@@ -1,7 +1,7 @@
 """Checks and times a plan's variants in its own buffers, before they hold any weights."""
 
 import statistics
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import cycle, islice
 from time import perf_counter
 from typing import TypedDict
@@ -49,9 +49,8 @@ class Tuner:
     def choose(self, settled: Collection[str] = ()) -> dict[str, Outcome]:
         choices = {name: choice for name, choice in self._plan["choices"].items() if name not in settled}
         # All at once, which lets them compile in parallel. The budget does not cover that.
-        self._load(
-            [each for choice in choices.values() for each in usable(choice, self._gpu)[: None if self._budget else 1]]
-        )
+        tried = slice(None if self._budget else 1)
+        self._load([variant for choice in choices.values() for variant in usable(choice, self._gpu)[tried]])
         self._deadline = perf_counter() + self._budget
         outcomes: dict[str, Outcome] = {}
         # Decoding first, since it matters most and is quickest to time.
@@ -84,12 +83,8 @@ class Tuner:
             reason = next(filter(None, refusals), "its results are wrong")
             raise KilnError(f"{self._gpu.description} cannot run {name}: {reason}. Try another driver or device.")
         times = self._time(choice, right, uses) if len(right) > 1 else {}
-        best = right[0]["name"]
-        for other, samples in times.items():
-            if statistics.median(samples) < (MARGIN if len(samples) > 1 else ONE_SAMPLE_MARGIN) * min(times[best]):
-                best = other
         medians = {other: round(statistics.median(samples) * 1e6, 1) for other, samples in times.items()}
-        return {"variant": best, "wrong": wrong, "microseconds": medians}
+        return {"variant": _fastest(right[0]["name"], times), "wrong": wrong, "microseconds": medians}
 
     def _time(self, choice: Choice, variants: Sequence[Variant], uses: Sequence[Roles]) -> dict[str, list[float]]:
         """Seconds for each use. Variants take turns, so that a change in the GPU's clock reaches them all."""
@@ -119,3 +114,11 @@ class Tuner:
 
     def _late(self) -> bool:
         return perf_counter() >= self._deadline
+
+
+def _fastest(first: str, times: Mapping[str, list[float]]) -> str:
+    best = first
+    for other, samples in times.items():
+        if statistics.median(samples) < (MARGIN if len(samples) > 1 else ONE_SAMPLE_MARGIN) * min(times[best]):
+            best = other
+    return best
