@@ -17,8 +17,9 @@ from kilnlm_compile.kernels.builder import Template
 from kilnlm_compile.kernels.cpu.attention import PARTS, Attention, MergeParts
 from kilnlm_compile.kernels.cpu.builder import CpuBuilder
 from kilnlm_compile.kernels.cpu.isa import ISAS, Isa
-from kilnlm_compile.kernels.cpu.matmul import TOKEN_BLOCK, MatMul, Prepare, prepared_words
+from kilnlm_compile.kernels.cpu.matmul import MatMul
 from kilnlm_compile.kernels.cpu.pool import pool_functions
+from kilnlm_compile.kernels.cpu.prepare import TOKEN_BLOCK, Prepare, prepared_words
 from kilnlm_compile.kernels.state import MAX_OUTPUTS, Heads
 from kilnlm_compile.operators import Bounds, Operators
 from kilnlm_compile.spec import Spec
@@ -29,8 +30,6 @@ from kilnlm_compile.weights import Weights
 BATCH = 256
 # Past this context, a step of few tokens has too few KV heads to keep every core busy.
 SHORT_CONTEXT, FEW_TOKENS = 128, 16
-# That pass regroups sums, which undoes the templates' order of products and then spills registers.
-LLVM_OPTIONS = ["-x86-machine-combiner:bool=false"]
 
 
 class CpuOperators(Operators):
@@ -115,7 +114,7 @@ def lower(spec: Spec, weights: Weights, context: int, shared: bool = True) -> tu
 def build_library(
     kernels: Mapping[str, Kernel], isa: Isa, platform: Platform
 ) -> tuple[plan.Library, bytes, dict[str, plan.Kernel]]:
-    compiled, described = generate(kernels, isa, CpuBuilder, {"mtriple": platform.triple, "cl-opt": LLVM_OPTIONS})
+    compiled, described = generate(kernels, isa, CpuBuilder, {"mtriple": platform.triple, "cl-opt": list(isa.llvm_options)})
     code = link(compiled, [RUN, SERVE, *kernels], platform)
     # A process never loads one path twice, so other code needs another name.
     file = f"cpu/{platform.name}-{isa.name}-{hashlib.sha256(code).hexdigest()[:12]}{platform.suffix}"

@@ -34,7 +34,8 @@ class Isa:
     wide_inputs: bool = False
     """Whether `dot` takes each four inputs as two words of int16: the even columns, then the odd ones."""
     side_by_side: int = 1
-    """How many tokens a matrix product hands to `dots` at once, or vectors of rows if there is one token."""
+    """How many vectors of streaming rows a matrix product hands to `dots` at once."""
+    llvm_options: tuple[str, ...] = ()
 
     def dots(self, k: Builder, format: Format, products: Sequence[Operands]) -> list[Expr]:
         return [self.dot(k, format, *operands[:3]) for operands in products]
@@ -42,6 +43,10 @@ class Isa:
     def offsets(self, k: Builder, format: Format, inputs: Expr) -> Expr:
         """Words that `dots` starts from, to make up for codes that are stored with an offset."""
         return k.across_lanes(add, inputs) * (0 if self.signs(format) else -format.zero)
+
+    def streaming_tokens(self, format: Format) -> int:
+        """How many tokens a matrix product streams its weights past at once. With none, it holds the weights."""
+        return 0
 
     def signs(self, format: Format) -> bool:
         return format == Q8 and not self.unsigned_bytes
@@ -124,12 +129,17 @@ class _Avx2(Isa):
             runs.append([k.let(_avx2_widen(each)) for each in sums])
         return list(map(total, zip(*runs, strict=True)))
 
+    def streaming_tokens(self, format: Format) -> int:
+        """Held weights would not fit the registers, and unpacking them again costs no more than reloading them."""
+        return 4 if format.bits < 8 else 0
+
     def offsets(self, k: Builder, format: Format, inputs: Expr) -> Expr:
         if format == Q8:
             return super().offsets(k, format, inputs)
         words = []
         for chunks in _avx2_runs(format):
-            columns = k.let(total(pick(inputs, range(4 * chunk, 4 * chunk + 4)) for chunk in sorted(chunks)))
+            own = pick(inputs, (4 * chunk + column for chunk in sorted(chunks) for column in range(4)))
+            columns = k.across_lanes(add, own, down_to=4)
             words.append(pick(columns, (0, 2)) + pick(columns, (1, 3)))
         return bitcast("int32", convert("int16", join(words) * -format.zero))
 
@@ -149,6 +159,8 @@ def _widening_dot(k: Builder, format: Format, weights: Sequence[Expr], inputs: S
 
 
 _AVX2 = ("+avx2", "+fma", "+f16c"), ("AVX2", "FMA3", "F16C")
+# LLVM would regroup sums and finish one product before the next, which spills the operands that they share.
+_KEEP_ORDER = "-x86-machine-combiner:bool=false", "-misched-regpressure:bool=false"
 _AVX512 = ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 
 AVX512_VNNI = Isa(
@@ -161,7 +173,7 @@ AVX512_VNNI = Isa(
     dot=_accumulating("x86.avx512.vpdpbusd.512"),
     unsigned_bytes=True,
 )
-AVX2 = _Avx2("avx2", "x86_64", 8, 16, *_AVX2, _avx2_signed_dot, side_by_side=2)
+AVX2 = _Avx2("avx2", "x86_64", 8, 16, *_AVX2, _avx2_signed_dot, side_by_side=2, llvm_options=_KEEP_ORDER)
 NEON_DOT = Isa(
     "neondot", "arm64", 4, 32, ("+neon", "+dotprod"), ("ASIMD", "ASIMDDP"), _accumulating("aarch64.neon.sdot")
 )

@@ -13,7 +13,7 @@ from kilnlm.devices import native
 from kilnlm_compile.kernels.builder import Cell
 from kilnlm_compile.kernels.cpu.builder import CpuBuilder
 from kilnlm_compile.kernels.cpu.isa import Isa
-from kilnlm_compile.kernels.cpu.matmul import TOKEN_BLOCK
+from kilnlm_compile.kernels.cpu.prepare import TOKEN_BLOCK
 from kilnlm_compile.kernels.vectors import Expr, convert, least, select
 
 # A waiting thread spins this often before it starts to offer its core to others.
