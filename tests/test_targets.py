@@ -159,7 +159,7 @@ def test_threads_keep_to_a_containers_quota(tmp_path, monkeypatch, quota, thread
 def test_a_checkpoint_is_cached_with_the_target_that_its_device_needs(
     tiny_checkpoint, monkeypatch, tmp_path, device, gpu, added
 ):
-    def compile_model(model, folder, quant, targets):
+    def compile_model(model, folder, targets, **formats):
         raise KilnError(" ".join(targets))
 
     monkeypatch.setenv("KILNLM_CACHE", str(tmp_path))

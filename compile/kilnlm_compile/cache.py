@@ -16,19 +16,21 @@ from kilnlm_compile import progress
 from kilnlm_compile.pipeline import compile_model
 from kilnlm_compile.readers.base import Source
 from kilnlm_compile.source import locate
+from kilnlm_compile.spec import KV_CACHES
 from kilnlm_compile.targets import DEFAULT_TARGETS, TARGETS
 
 TOOLCHAIN = ("apache-tvm", "gguf", "numpy", "tokenizers", "ziglang")
 
 
-def compile_cached(model: str, quant: str | None, device: str = "auto") -> Path:
-    """The model's artifact in this format, compiled unless this compiler has seen these very files."""
-    source, targets = locate(model), _targets(device)
+def compile_cached(model: str, quant: str | None, device: str = "auto", kv_cache: str | None = None) -> Path:
+    """The model's artifact in these formats, compiled unless this compiler has seen these very files."""
+    source, targets, kv_cache = locate(model), _targets(device), KV_CACHES[0] if kv_cache is None else kv_cache
     # Machines of different kinds may share a home folder.
     slot = cache_folder() / digest(
         source.files.hub_id or source.files.folder.resolve(),
         source.name,
         quant,
+        kv_cache,
         targets,
         platform.system(),
         platform.machine(),
@@ -39,7 +41,7 @@ def compile_cached(model: str, quant: str | None, device: str = "auto") -> Path:
     except KilnError:
         progress.say(f"Compiling {model} into {folder}")
         shutil.rmtree(folder, ignore_errors=True)
-        compile_model(model, folder, quant=quant, targets=targets)
+        compile_model(model, folder, quant=quant, kv_cache=kv_cache, targets=targets)
         for outdated in set(slot.iterdir()) - {folder.parent}:
             shutil.rmtree(outdated, ignore_errors=True)
     return folder

@@ -7,10 +7,12 @@ from kilnlm import plan
 from kilnlm.errors import KilnError
 from kilnlm_compile.formats import padded
 from kilnlm_compile.graph import Graph, Resources, Tensor
+from kilnlm_compile.kernels.builder import Template
 from kilnlm_compile.kernels.epilogues import Residual, RotateAndCache, Store, SwiGlu
 from kilnlm_compile.kernels.inputs import Rotations
 from kilnlm_compile.kernels.norms import NormalizeAndAdd, NormalizeHeads
 from kilnlm_compile.kernels.pages import CopyPage
+from kilnlm_compile.kernels.quantize_heads import QuantizeHeads
 from kilnlm_compile.kernels.sampler.row import Vocabulary
 from kilnlm_compile.kernels.state import PAGE, Heads, state_layout, window_pages
 from kilnlm_compile.operators import Bounds, Operators
@@ -20,10 +22,13 @@ from kilnlm_compile.weights import Matrix, Vector, Weights
 
 # Half of a signed word.
 MAX_PAGES = 2 ** (plan.PAGE_BITS - 1)
+# Kernels count them in a signed word.
+MAX_CACHE_ELEMENTS = 2**31
 
 
 def heads_of(spec: Spec, window: int | None = None) -> Heads:
-    return Heads(spec.heads, spec.kv_heads, spec.head_dim, spec.score_scale, spec.score_cap, window)
+    quantized = spec.kv_cache == "q8"
+    return Heads(spec.heads, spec.kv_heads, spec.head_dim, spec.score_scale, spec.score_cap, window, quantized)
 
 
 def layers(ops: Operators, spec: Spec, weights: Weights) -> None:
@@ -54,13 +59,13 @@ def layers(ops: Operators, spec: Spec, weights: Weights) -> None:
         buffers = {"rotations": sliding if slides else full, "cache": cache, "out": queries}
         if vectors.qkv_bias:
             buffers["bias"] = ops.vector(vectors.qkv_bias)
-        if vectors.head_norms is None:
-            ops.linear(hidden, layer.qkv, rotate, **buffers)
-        else:
+        if vectors.head_norms:
+            buffers["gain"] = ops.vector(vectors.head_norms)
+        if finish := _by_head(spec, rotate):
             ops.linear(hidden, layer.qkv, Store(layer.qkv.rows), out=(projected := ops.rows_of(layer.qkv.rows)))
-            ops.launch(
-                NormalizeHeads(rotate, spec.norm_eps), x=projected, gain=ops.vector(vectors.head_norms), **buffers
-            )
+            ops.launch(finish, x=projected, **buffers)
+        else:
+            ops.linear(hidden, layer.qkv, rotate, **buffers)
         if index == spec.layers - 1:
             ops.begin_tail()
         ops.attend(heads, queries, cache, attended)
@@ -106,12 +111,14 @@ def lower_decoder(
     if spec.window and spec.sliding_layers:
         layout["window"] = spec.window
         layout["window_pages"] = min(window_pages(spec.window, layout["max_tokens"]), layout["pages"])
-    layout["max_pages"] = min(operators.max_cache_bytes // (2 * heads_of(spec).page_halves), MAX_PAGES)
+    heads = heads_of(spec)
+    cache_bytes = min(operators.max_cache_bytes, MAX_CACHE_ELEMENTS * heads.element_bytes)
+    layout["max_pages"] = min(cache_bytes // heads.page_bytes, MAX_PAGES)
     only_slides = spec.window and len(spec.sliding_layers) == spec.layers
     if layout["window_pages" if only_slides else "pages"] > layout["max_pages"]:
         raise KilnError(
             f"For {operators.target}, this model's context can be at most {layout['max_pages'] * PAGE} tokens, not "
-            f"{context}: one layer's cache must fit {operators.max_cache_bytes >> 20} MiB and {MAX_PAGES:,} pages."
+            f"{context}: one layer's cache must fit {cache_bytes >> 20} MiB and {MAX_PAGES:,} pages."
         )
     if spec.rope_switch and spec.rope_switch < context:
         layout["rope_switch"] = spec.rope_switch
@@ -146,10 +153,17 @@ def lower_decoder(
     return result, resources
 
 
+def _by_head(spec: Spec, rotate: RotateAndCache) -> Template | None:
+    """The kernel that finishes the QKV product, if that takes whole heads."""
+    if rotate.heads.quantized:
+        return QuantizeHeads(rotate, spec.norm_eps if spec.head_norms else None)
+    return NormalizeHeads(rotate, spec.norm_eps) if spec.head_norms else None
+
+
 def _cache(ops: Operators, spec: Spec, layer: int) -> tuple[Heads, Tensor]:
     heads, name = heads_of(spec, spec.window if layer in spec.sliding_layers else None), f"cache.{layer}"
-    cache = ops.graph.persistent(name, ops.layout["window_pages" if heads.window else "pages"] * heads.page_halves // 2)
-    ops.graph.resources.buffers[name] |= {"page_bytes": 2 * heads.page_halves, "sliding": heads.window is not None}
+    cache = ops.graph.persistent(name, ops.layout["window_pages" if heads.window else "pages"] * heads.page_bytes // 4)
+    ops.graph.resources.buffers[name] |= {"page_bytes": heads.page_bytes, "sliding": heads.window is not None}
     return heads, cache
 
 

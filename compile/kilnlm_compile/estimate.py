@@ -7,17 +7,20 @@ from kilnlm.plan import Plan
 from kilnlm_compile import progress
 from kilnlm_compile.families import read_spec
 from kilnlm_compile.formats import FORMATS, Format
-from kilnlm_compile.pipeline import choose_format, context_length
+from kilnlm_compile.pipeline import choose_format, context_length, with_kv_cache
 from kilnlm_compile.readers.base import Source
 from kilnlm_compile.repack import as_stored, with_matrices
 from kilnlm_compile.source import locate
+from kilnlm_compile.spec import KV_CACHES
 from kilnlm_compile.weights import Matrix, Weights, describe_weights
 
 
-def estimate(model: str, quant: str | None = None, context: int | None = None) -> dict[str, Any]:
+def estimate(
+    model: str, quant: str | None = None, context: int | None = None, kv_cache: str = KV_CACHES[0]
+) -> dict[str, Any]:
     """The sizes are read off the plans that `compile_model` would make with these options."""
     source = locate(model)
-    spec = read_spec(source.config)
+    spec = with_kv_cache(read_spec(source.config), kv_cache)
     quant, repack = choose_format(source, quant, calibrate=None)
     context = context_length(context, spec)
     weights = describe_weights(spec, FORMATS[quant])

@@ -22,7 +22,7 @@ from kilnlm_compile.mapping import map_tensors
 from kilnlm_compile.readers.base import Source
 from kilnlm_compile.repack import keep_codes
 from kilnlm_compile.source import locate
-from kilnlm_compile.spec import Spec
+from kilnlm_compile.spec import KV_CACHES, Spec
 from kilnlm_compile.targets import DEFAULT_TARGETS, build_target, check_targets
 from kilnlm_compile.tokenizer import within_vocabulary
 from kilnlm_compile.weights import Weights, describe_weights
@@ -43,6 +43,7 @@ def compile_model(
     targets: Sequence[str] = DEFAULT_TARGETS,
     quant: str | None = None,
     context: int | None = None,
+    kv_cache: str = KV_CACHES[0],
     platforms: Sequence[str] | None = None,
     calibrate: bool | None = None,
     calibration_text: str | os.PathLike[str] | None = None,
@@ -60,7 +61,7 @@ def compile_model(
     with staged_folder(Path(output), artifact_files) as folder:
         source = locate(os.fspath(model), None if lora is None else os.fspath(lora))
         config, generation = source.config, source.generation()
-        spec = read_spec(config)
+        spec = with_kv_cache(read_spec(config), kv_cache)
         quant, repack = choose_format(source, quant, calibrate)
         context = context_length(context, spec)
         tokenizer = source.tokenizer()
@@ -85,7 +86,8 @@ def compile_model(
             writer.add_files(build_target(target, spec, weights, context, platforms))
         if not texts and (_calibrates_by_default(quant, weights) if calibrate is None else calibrate):
             with closing(convert_tensors(origins, spec, weights, None, "Making a draft")) as draft:
-                texts = written_texts(spec, weights, tokenizer, draft)
+                # So that the weights are the same whatever the cache.
+                texts = written_texts(replace(spec, kv_cache=KV_CACHES[0]), weights, tokenizer, draft)
         with closing(convert_tensors(origins, spec, weights, texts)) as tensors:
             writer.add_tensors(tensors)
 
@@ -131,6 +133,12 @@ def _calibrates_by_default(quant: str, weights: Weights) -> bool:
             "--calibrate asks for it, and loses less."
         )
     return parameters <= MAX_CALIBRATED_PARAMETERS
+
+
+def with_kv_cache(spec: Spec, kv_cache: str) -> Spec:
+    if kv_cache not in KV_CACHES:
+        raise KilnError(f"There is no KV cache format {kv_cache!r}. Choose from {', '.join(KV_CACHES)}.")
+    return replace(spec, kv_cache=kv_cache)
 
 
 def context_length(requested: int | None, spec: Spec) -> int:

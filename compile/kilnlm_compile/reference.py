@@ -10,7 +10,7 @@ from kilnlm import plan
 from kilnlm.tuning.check import fill_words
 from kilnlm_compile.formats import GROUP, HADAMARD, TILE, Quantized
 from kilnlm_compile.kernels.epilogues import Residual, RotateAndCache, Store, SwiGlu
-from kilnlm_compile.kernels.state import PAGE, Heads
+from kilnlm_compile.kernels.state import PAGE, SCALE_BYTES, Heads
 from kilnlm_compile.kernels.vectors import LOG2_E
 from kilnlm_compile.spec import GELU_CUBIC, GELU_SLOPE
 from kilnlm_compile.variants import Product
@@ -27,6 +27,8 @@ LEEWAY = 0.04
 WEIGHT_BITS = 0x8FFF8FFF, 0x20002000
 # From a half to two, either sign.
 CACHE_BITS = 0x87FF87FF, 0x38003800
+# As an 8-bit cache's scales these are 2^-7 to 2^-5, and as its codes they leave three bytes of four to chance.
+BYTE_CACHE_BITS = 0x80FFFFFF, 0x3C000000
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,9 @@ class _Inputs:
         words = self.words(role, 0, (int(rows[-1]) + 1) * width, 0x80FFFFFF, exponent << 23)
         return words.view(np.float32).reshape(-1, width)[rows].astype(np.float64)
 
-    def cache(self, heads: Heads, tokens: int) -> NDArray[np.float16]:
-        return self.words("cache", 0, -(-tokens // PAGE) * heads.page_halves // 2, *CACHE_BITS).view(np.float16)
+    def cache(self, heads: Heads, tokens: int) -> NDArray[np.uint32]:
+        bits = BYTE_CACHE_BITS if heads.quantized else CACHE_BITS
+        return self.words("cache", 0, -(-tokens // PAGE) * heads.page_bytes // 4, *bits)
 
 
 def product_check(work: Product, tokens: int, key_run: int) -> plan.Check:
@@ -91,11 +94,9 @@ def attention_check(heads: Heads, tokens: int, depth: int, key_run: int) -> plan
     at, values = _sample(queries.size), []
     for token, head, dim in zip(*np.unravel_index(at, queries.shape), strict=True):
         positions, kv_head = np.arange(depth + token + 1)[-window:], head // heads.group
-        keys = cache[_cache_at(heads, positions[:, None], kv_head, np.arange(heads.dim), key_run)]
-        shares = 2 ** _capped(
-            keys.astype(np.float64) @ queries[token, head], heads.score_cap and heads.score_cap * LOG2_E
-        )
-        values.append(shares @ cache[_cache_at(heads, positions, heads.kv + kv_head, dim, key_run)] / shares.sum())
+        keys = _cached(cache, heads, positions[:, None], kv_head, np.arange(heads.dim), key_run)
+        shares = 2 ** _capped(keys @ queries[token, head], heads.score_cap and heads.score_cap * LOG2_E)
+        values.append(shares @ _cached(cache, heads, positions, heads.kv + kv_head, dim, key_run) / shares.sum())
     expected = _expected("out", at, np.array(values), LEEWAY * float(np.std(values)))
     return {"rows": tokens, "depth": depth, "fills": inputs.fills, "expected": [expected]}
 
@@ -161,11 +162,23 @@ def _swiglu(sums: Floats, gelu: bool) -> Floats:
     return activated
 
 
+def _cached(
+    cache: NDArray[np.uint32], heads: Heads, position: Indices, head: Indices, dim: Indices, key_run: int
+) -> Floats:
+    at = _cache_at(heads, position, head, dim, key_run)
+    if not heads.quantized:
+        return cache.view(np.float16)[at].astype(np.float64)
+    (page, slot), (is_value, kv_head) = np.divmod(position, PAGE), np.divmod(head, heads.kv)
+    scales = cache.view(np.float32)[heads.scales_at(page, kv_head, SCALE_BYTES) + is_value * PAGE + slot]
+    values: Floats = cache.view(np.int8)[at] * scales.astype(np.float64)
+    return values
+
+
 def _cache_at(heads: Heads, position: Indices, head: Indices, dim: Indices, key_run: int) -> Indices:
-    """Offsets in halves, with pages in order. Heads count through the keys and then through the values."""
+    """Offsets in elements, with pages in order. Heads count through the keys and then through the values."""
     page, slot = np.divmod(position, PAGE)
-    key = heads.keys_at(page, head) + (dim // key_run * PAGE + slot) * key_run + dim % key_run
-    value = heads.values_at(page, head - heads.kv) + slot * heads.dim + dim
+    key = heads.keys_at(page, head) + heads.key_offset(slot, dim, key_run)
+    value = heads.values_at(page, head - heads.kv) + heads.value_offset(slot, dim)
     at: Indices = np.where(head < heads.kv, key, value)
     return at
 

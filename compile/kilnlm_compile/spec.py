@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 # GELU's tanh form is `x * sigmoid(GELU_SLOPE * (x + GELU_CUBIC * x ** 3))`.
 GELU_SLOPE, GELU_CUBIC = (8 / math.pi) ** 0.5, 0.044715
+KV_CACHES = "f16", "q8"
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ class Spec:
     """What is added to the checkpoint's norm weights."""
     tokenizer_size: int | None = None
     """If set, the rows from here on only pad the vocabulary, and are never sampled."""
+    kv_cache: str = KV_CACHES[0]
+    """The user's choice, not the family's."""
 
     @property
     def rotated_dims(self) -> int:

@@ -40,9 +40,7 @@ class SuiteBuilder:
 
     def add_attention(self, title: str, heads: Heads, variant: Variant, tokens: int, depth: int) -> None:
         sizes = dict.fromkeys(("queries", "out"), 4 * tokens * heads.width)
-        self._add_variant(
-            title, variant, sizes | {"cache": 2 * heads.page_halves * self._layout["pages"]}, tokens, depth
-        )
+        self._add_variant(title, variant, sizes | {"cache": heads.page_bytes * self._layout["pages"]}, tokens, depth)
 
     def add_stock(self, title: str, work: Product, tokens: int) -> None:
         for variant, dtype in (("dlight f32", "float32"), ("dlight f16", "float16")):

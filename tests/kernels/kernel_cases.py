@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 from kernel_rig import CONTEXT, Rig
-from kernel_table import ATTENTIONS, EXACT, HALF, OTHERS, PRODUCTS
+from kernel_table import ATTENTIONS, EXACT, HALF, INT8, OTHERS, PRODUCTS
 
 from kilnlm.plan import F16, LARGE_WORKGROUPS, PACKED_DOT, SUBGROUPS
 from kilnlm_compile.graph import Resources
@@ -29,8 +29,6 @@ from kilnlm_compile.targets.wgsl import build_kernel
 from kilnlm_compile.targets.wgsl_variants import FEW_TOKENS, SHORT_CONTEXT, attention_variants, tiled_product
 from kilnlm_compile.variants import product_variant
 
-# The CPU rounds activations to eight bits, as the packed dot product does.
-INT8_TOLERANCE = 0.015
 FEW, MANY = (Bounds(FEW_TOKENS, CONTEXT), 3), (Bounds(128, CONTEXT), 71)
 
 
@@ -124,7 +122,7 @@ def bundle(target, platform=None):
     for name, (case, operators, bounds, tokens) in table(target).items():
         resources = Resources(kernels=kernels)
         needs = operators.needs if on_gpu else ()
-        tolerance = EXACT if on_gpu and PACKED_DOT not in needs else INT8_TOLERANCE
+        tolerance = EXACT if on_gpu and PACKED_DOT not in needs else INT8
         rig = Rig(operators, resources, bounds, (GpuBuilder if on_gpu else CpuBuilder).key_run, tolerance)
         rows = case(rig, tokens)
         if F16 in needs:

@@ -55,3 +55,12 @@ class Rig:
         pages, heads, _, _, dim = cache.shape
         keys = cache[:, :, 0].reshape(pages, heads, PAGE, dim // self.key_run, self.key_run).swapaxes(2, 3)
         return np.stack([keys.reshape(pages, heads, PAGE, dim), cache[:, :, 1]], 2).astype(np.float16)
+
+    def stored_bytes(self, codes, scales):
+        """The same for an 8-bit cache, whose scales have no `dim`."""
+        pages, heads, _, _, dim = codes.shape
+        key_run, slot_run = (4, 4) if self.key_run == 1 else (self.key_run, 1)
+        keys = codes[:, :, 0].reshape(pages, heads, PAGE, -1, key_run).swapaxes(2, 3)
+        values = codes[:, :, 1].reshape(pages, heads, -1, slot_run, dim).swapaxes(3, 4)
+        parts = keys, values, scales.view(np.int8)
+        return np.concatenate([part.reshape(pages, heads, -1) for part in parts], 2)

@@ -1,5 +1,6 @@
 """The table of kernel cases. Each is an operator at an awkward size, with its result worked out in NumPy."""
 
+import math
 from functools import partial
 
 import numpy as np
@@ -10,12 +11,15 @@ from kilnlm import plan
 from kilnlm_compile.formats import F16, Q3, Q4, Q5, Q6, Q8
 from kilnlm_compile.kernels.epilogues import Residual, RotateAndCache, Store, SwiGlu
 from kilnlm_compile.kernels.inputs import Rotations
+from kilnlm_compile.kernels.quantize_heads import QuantizeHeads
 from kilnlm_compile.kernels.state import PAGE, Heads
 from kilnlm_compile.quantize import quantize
 from kilnlm_compile.weights import Matrix, Piece
 
 EXACT = 2e-4
 HALF = 1e-3
+# The CPU rounds activations to eight bits, as the packed dot product does.
+INT8 = 0.015
 HADAMARD = (-1.0) ** np.bitwise_count(np.arange(32)[:, None] & np.arange(32))
 
 
@@ -97,15 +101,22 @@ def product(
             cache = rig.normal(rig.page_count, heads.kv, 2, PAGE, heads.dim)
             buffers["cache"] = rig.buffer("cache", rig.stored_cache(cache))
             result = result.reshape(tokens, -1, heads.dim)
-            rotated = (np.ascontiguousarray(result).view(np.complex128) * np.exp(1j * angles)[:, None]).view(np.float64)
+            rotated = turned(result, angles)
             out[:tokens] = rotated[:, : heads.queries].reshape(tokens, -1) / heads.dim**0.5 / np.log(2)
-            for token, (position, pages) in enumerate(placed):
-                slot = cache[pages[position // PAGE], :, :, position % PAGE]
-                slot[:, 0], slot[:, 1] = rotated[token, heads.queries : -heads.kv], result[token, -heads.kv :]
+            write_slots(cache, placed, rotated[:, heads.queries : -heads.kv], result[:, -heads.kv :])
             rig.expect("cache", rig.stored_cache(cache), max(tolerance, HALF))
     rig.expect("out", out, tolerance)
     rig.ops.linear(source, matrix, then, **buffers)
     return tokens
+
+
+def turned(heads, angles):
+    return (np.ascontiguousarray(heads).view(np.complex128) * np.exp(1j * angles)[:, None]).view(np.float64)
+
+
+def write_slots(cache, placed, keys, values):
+    for (position, pages), *pair in zip(placed, keys, values, strict=True):
+        cache[pages[position // PAGE], :, :, position % PAGE] = np.stack(pair, 1)
 
 
 def rotation_table(angles):
@@ -113,20 +124,63 @@ def rotation_table(angles):
     return np.concatenate([np.cos(angles).repeat(2, 1), sines], 1).astype(np.float32)
 
 
+def add_cache(rig, heads, placed):
+    """A random one: its buffer, and its values by `[page, head, keys or values, slot, dim]`."""
+    cache = rig.normal(rig.page_count, heads.kv, 2, PAGE, heads.dim)
+    if not heads.quantized:
+        return rig.buffer("cache", rig.stored_cache(cache)), cache.astype(np.float16).astype(np.float64)
+    scales = np.abs(cache).max(-1) / 127
+    codes = np.rint(cache / scales[..., None]).astype(np.int8)
+    # What an earlier sequence left after each one's end must count for nothing, however large.
+    for position, pages in {pages[0]: (position, pages) for position, pages in placed}.values():
+        scales[pages[-1], :, :, position % PAGE + 1 :] = 2.0**57
+    return rig.buffer("cache", rig.stored_bytes(codes, scales)), codes * np.float64(scales[..., None])
+
+
+def attended(heads, queries, cache, placed):
+    for query, (position, pages) in zip(queries, placed, strict=True):
+        seen = np.concatenate(cache[pages], axis=2)[:, :, : position + 1].repeat(heads.group, 0)
+        seen = seen[:, :, -heads.window :] if heads.window else seen
+        scores = np.einsum("hd,hkd->hk", query, seen[:, 0]) * np.log(2)
+        shares = np.exp(heads.score_cap * np.tanh(scores / heads.score_cap) if heads.score_cap else scores)
+        yield np.einsum("hk,hkd->hd", shares / shares.sum(1, keepdims=True), seen[:, 1])
+
+
 def attention(rig, tokens, *, heads, depth):
     placed = rig.place(two_sequences(tokens, min(depth, rig.ops.bounds.context - tokens)))
-    cache = rig.normal(rig.page_count, heads.kv, 2, PAGE, heads.dim).astype(np.float16)
+    cache, values = add_cache(rig, heads, placed)
     queries = rig.normal(tokens, heads.queries, heads.dim) * 3 / heads.dim**0.5
     out = rig.normal(tokens + 1, heads.queries, heads.dim)
-    bound = rig.buffer("queries", queries), rig.buffer("cache", rig.stored_cache(cache)), rig.buffer("out", out)
-    for token, (position, pages) in enumerate(placed):
-        seen = np.concatenate(cache[pages], axis=2)[:, :, : position + 1].repeat(heads.group, 0).astype(np.float64)
-        seen = seen[:, :, -heads.window :] if heads.window else seen
-        scores = np.einsum("hd,hkd->hk", queries[token], seen[:, 0]) * np.log(2)
-        shares = np.exp(heads.score_cap * np.tanh(scores / heads.score_cap) if heads.score_cap else scores)
-        out[token] = np.einsum("hk,hkd->hd", shares / shares.sum(1, keepdims=True), seen[:, 1])
-    rig.expect("out", out, EXACT)
-    rig.ops.attend(heads, *bound)
+    rig.ops.attend(heads, rig.buffer("queries", queries), cache, rig.buffer("out", out))
+    out[:tokens] = list(attended(heads, queries, values, placed))
+    rig.expect("out", out, rig.quantized_tolerance if heads.quantized else EXACT)
+    return tokens
+
+
+def quantize_and_attend(rig, tokens, *, heads):
+    """Rounding may go either way at a tie, so the cache is judged by what attention makes of it."""
+    placed = rig.place(two_sequences(tokens, 30))
+    cache, values = add_cache(rig, heads, placed)
+    x, angles = rig.normal(tokens, heads.queries + 2 * heads.kv, heads.dim), rig.normal(tokens, heads.dim // 2)
+    bias, run = rig.normal(*x.shape[1:]), math.gcd(heads.dim, 32)
+    # Keys are the size of those in the cache once they are transformed, and one is all zeros.
+    for array in x, bias[None]:
+        array[:, heads.queries : -heads.kv] /= run**0.5
+    x[1, heads.queries] = -bias[heads.queries]
+    queries, out = rig.normal(2, tokens + 1, heads.queries, heads.dim)
+    buffers = {"x": x, "bias": bias, "rotations": rotation_table(angles)}
+    buffers = {name: rig.buffer(name, array) for name, array in buffers.items()}
+    written = rig.buffer("queries", queries)
+    rig.ops.launch(QuantizeHeads(RotateAndCache(heads, biased=True)), cache=cache, out=written, **buffers)
+    rig.ops.attend(heads, written, cache, rig.buffer("out", out))
+
+    x = np.float64(x + bias)
+    mixed = (turned(x, angles).reshape(-1, run) @ HADAMARD[:run, :run]).reshape(x.shape)
+    queries[:tokens] = mixed[:, : heads.queries] / run / heads.dim**0.5 / np.log(2)
+    write_slots(values, placed, mixed[:, heads.queries : -heads.kv], x[:, -heads.kv :])
+    out[:tokens] = list(attended(heads, queries[:tokens], values, placed))
+    rig.expect("queries", queries, EXACT)
+    rig.expect("out", out, INT8)
     return tokens
 
 
@@ -181,6 +235,7 @@ ATTENTIONS = {
     "group of 7, heads of 16": partial(attention, heads=Heads(7, 1, 16), depth=127),
     "window and cap": partial(attention, heads=Heads(2, 1, 32, score_cap=3.0, window=300), depth=640),
     "heads of 256": partial(attention, heads=Heads(2, 1, 256), depth=33),
+    "q8, window and cap": partial(attention, heads=Heads(6, 2, 64, None, 3.0, 300, quantized=True), depth=640),
 }
 OTHERS = {
     "embed q4": partial(embedding, format=Q4, rows=77, columns=96),
@@ -188,6 +243,7 @@ OTHERS = {
     "embed q3": partial(embedding, format=Q3, rows=17, columns=32),
     "embed q8": partial(embedding, format=Q8, rows=17, columns=64, rotated=True),
     "embed f16": partial(embedding, format=F16, rows=17, columns=32),
+    "quantize heads of 48": partial(quantize_and_attend, heads=Heads(2, 2, 48, quantized=True)),
     "rotations": partial(rotations, dim=80),
     **SAMPLING,
 }

@@ -78,6 +78,7 @@ def test_the_pool_links_in_each_platforms_format(name):
 
 def test_attention_needs_no_stack_probe_on_windows():
     forms = {"whole": Attention(Heads(32, 32, 96), 16, shared=True), "split": Attention(Heads(4, 1, 256), split=True)}
+    forms["bytes"] = Attention(Heads(12, 2, 256, quantized=True), 16, shared=True)
     kernels = {name: Kernel(template, ("cache", "out", "queries", "state")) for name, template in forms.items()}
     assert build_library(kernels, AVX2, PLATFORMS["windows-x86_64"])[1].startswith(MAGIC["windows"])
 

@@ -80,6 +80,8 @@ class Builder(ABC):
     """Floats in the widest vector."""
     key_run: int
     """Dimensions of one key that are adjacent in a cache page."""
+    slot_run = 1
+    """Slots whose values are interleaved in a page of an 8-bit cache."""
     group: Expr
     """Which of the grid's `groups` this is."""
     block: Expr

@@ -1,6 +1,7 @@
 """What a matrix product does with its results before they leave registers. Each is written once for all targets."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kilnlm_compile.formats import MAX_HALF
 from kilnlm_compile.kernels.builder import Builder
@@ -65,36 +66,50 @@ class SwiGlu:
         Store(self.width).apply(k, token, row // 2, activated)
 
 
+class HeadPart(NamedTuple):
+    """A vector of the QKV product's results, with any bias."""
+
+    head: Expr
+    """Counted through the queries, the keys and the values."""
+    dim: Expr
+    plain: Expr
+    rotated: Expr
+
+
 @dataclass(frozen=True)
 class RotateAndCache:
-    """Rotates queries and keys. Queries go to `out`; keys and values go to the token's slot in the cache."""
+    """Rotates queries and keys. Queries go to `out`; keys and values go to the token's slot in an f16 cache."""
 
     heads: Heads
     biased: bool = False
     name = "qkv"
 
     def apply(self, k: Builder, token: Expr, row: Expr, value: Expr) -> None:
-        heads, lanes, state = self.heads, lanes_of(value), State(k)
+        heads, lanes = self.heads, lanes_of(value)
+        head, dim, value, rotated = self.rotate(k, token, row, value)
+        with k.when(head < heads.queries):
+            Store(heads.width).apply(k, token, row, rotated * heads.query_scale)
+        with k.when(head >= heads.queries):
+            page, slot = State(k).place(heads, token)
+            kv_head = k.let(head - heads.queries)
+            with k.when(kv_head < heads.kv):
+                key, run = k.let(clamp(rotated, -MAX_HALF, MAX_HALF)), k.key_run
+                start = k.let(heads.keys_at(page, kv_head) + heads.key_offset(slot, dim, run))
+                for first in range(0, lanes, run):
+                    k.store_halves("cache", start + first * PAGE, pick(key, range(first, min(first + run, lanes))))
+            with k.when(kv_head >= heads.kv):
+                start = heads.values_at(page, kv_head - heads.kv) + heads.value_offset(slot, dim)
+                k.store_halves("cache", start, clamp(value, -MAX_HALF, MAX_HALF))
+
+    def rotate(self, k: Builder, token: Expr, row: Expr, value: Expr) -> HeadPart:
+        heads, lanes = self.heads, lanes_of(value)
         if self.biased:
             value = k.let(value + k.buffer("bias", vector_type("float32", lanes))[row // lanes])
         head, dim = map(k.let, split_index(row, heads.dim))
         rotations = k.buffer("rotations", vector_type("float32", lanes))
         at = k.let((token * 2 * heads.dim + dim) // lanes)
         partner = pick(value, (index ^ 1 for index in range(lanes)))
-        rotated = k.let(value * rotations[at] + partner * rotations[at + heads.dim // lanes])
-        with k.when(head < heads.queries):
-            Store(heads.width).apply(k, token, row, rotated * heads.query_scale)
-        with k.when(head >= heads.queries):
-            index, slot = map(k.let, split_index(k.let(state.position(token)), PAGE))
-            page, kv_head = k.let(state.page(heads, state.page_table(token), index)), k.let(head - heads.queries)
-            with k.when(kv_head < heads.kv):
-                key, run = k.let(clamp(rotated, -MAX_HALF, MAX_HALF)), k.key_run
-                start = k.let(heads.keys_at(page, kv_head) + (dim // run * PAGE + slot) * run + dim % run)
-                for first in range(0, lanes, run):
-                    k.store_halves("cache", start + first * PAGE, pick(key, range(first, min(first + run, lanes))))
-            with k.when(kv_head >= heads.kv):
-                start = heads.values_at(page, kv_head - heads.kv) + slot * heads.dim + dim
-                k.store_halves("cache", start, clamp(value, -MAX_HALF, MAX_HALF))
+        return HeadPart(head, dim, value, k.let(value * rotations[at] + partner * rotations[at + heads.dim // lanes]))
 
 
 Epilogue = Store | Residual | SwiGlu | RotateAndCache

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from kilnlm_compile.kernels.builder import Builder
 from kilnlm_compile.kernels.state import Heads, State
 
-# In a vector of four words.
-HALVES = 8
+VECTOR_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -20,6 +19,7 @@ class CopyPage:
 
     def emit(self, k: Builder) -> None:
         cache, pages = k.buffer("cache", "uint32x4"), State(k).copied_pages(self.heads)
-        source, destination = (k.let(self.heads.keys_at(page, k.group, HALVES)) for page in pages)
-        with k.spread(self.heads.page_halves // self.heads.kv // HALVES) as index:
+        unit = VECTOR_BYTES // self.heads.element_bytes
+        source, destination = (k.let(self.heads.keys_at(page, k.group, unit)) for page in pages)
+        with k.spread(self.heads.head_elements // unit) as index:
             cache[destination + index] = cache[source + index]

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from kilnlm import plan
 from kilnlm_compile.kernels.builder import Builder
-from kilnlm_compile.kernels.vectors import LOG2_E, Expr, greatest, select
+from kilnlm_compile.kernels.vectors import LOG2_E, Expr, greatest, select, split_index
 
 PAGE = 32
+SCALE_BYTES = 4
 MAX_OUTPUTS = plan.MAX_OUTPUTS
 OUTPUTS_AT = plan.HEADER_WORDS
 TOKENS_AT = OUTPUTS_AT + MAX_OUTPUTS * plan.OUTPUT_WORDS
@@ -71,6 +72,11 @@ class State:
         entry = self._words[table + index]
         return entry >> plan.PAGE_BITS if heads.window else entry & 2**plan.PAGE_BITS - 1
 
+    def place(self, heads: "Heads", token: Expr) -> tuple[Expr, Expr]:
+        """The page and the slot that a token writes."""
+        index, slot = map(self._k.let, split_index(self._k.let(self.position(token)), PAGE))
+        return self._k.let(self.page(heads, self.page_table(token), index)), slot
+
     def copied_pages(self, heads: "Heads") -> tuple[Expr, Expr]:
         return self.page(heads, plan.COPY_FROM, 0), self.page(heads, plan.COPY_TO, 0)
 
@@ -85,8 +91,8 @@ class State:
 class Heads:
     """The shape of attention, and with it of one layer's cache.
 
-    The cache is f16, `[page][KV head][keys, values]`. Values are `[slot][dim]`. Keys are `[dim // run][slot][run]`,
-    for the builder's `key_run`, so that neighbouring lanes or threads read neighbouring keys.
+    The cache is `[page][KV head][keys, values]`, in elements that are f16. If it is `quantized` they are signed bytes,
+    and a float32 scale for each slot's key, then one for each slot's value, follow them.
     """
 
     queries: int
@@ -96,6 +102,7 @@ class Heads:
     score_cap: float | None = None
     window: int | None = None
     """How many keys a token sees, its own included."""
+    quantized: bool = False
 
     @property
     def query_scale(self) -> float:
@@ -111,12 +118,34 @@ class Heads:
         return self.queries * self.dim
 
     @property
-    def page_halves(self) -> int:
-        return self.kv * 2 * PAGE * self.dim
+    def element_bytes(self) -> int:
+        return 1 if self.quantized else 2
+
+    @property
+    def head_elements(self) -> int:
+        """Of one KV head in one page."""
+        return 2 * PAGE * (self.dim + SCALE_BYTES * self.quantized)
+
+    @property
+    def page_bytes(self) -> int:
+        return self.kv * self.head_elements * self.element_bytes
 
     def keys_at(self, page: Expr, head: Expr, unit: int = 1) -> Expr:
-        """Where a head's keys start in a page, counted in units of that many halves."""
-        return (page * self.kv + head) * (2 * PAGE * self.dim // unit)
+        """Where a head's keys start in a page, counted in units of that many elements."""
+        return (page * self.kv + head) * (self.head_elements // unit)
 
     def values_at(self, page: Expr, head: Expr, unit: int = 1) -> Expr:
         return self.keys_at(page, head, unit) + PAGE * self.dim // unit
+
+    def scales_at(self, page: Expr, head: Expr, unit: int = 1) -> Expr:
+        return self.keys_at(page, head, unit) + 2 * PAGE * self.dim // unit
+
+    def key_offset(self, slot: Expr, dim: Expr, key_run: int) -> Expr:
+        """Keys are `[dim // run][slot][run]`, so that neighbouring lanes or threads read neighbouring keys."""
+        # A dot product of bytes takes four at a time.
+        run = max(key_run, 4) if self.quantized else key_run
+        return (dim // run * PAGE + slot) * run + dim % run
+
+    def value_offset(self, slot: Expr, dim: Expr, slot_run: int = 1) -> Expr:
+        """Values are `[slot // run][dim][run]`."""
+        return (slot // slot_run * self.dim + dim) * slot_run + slot % slot_run

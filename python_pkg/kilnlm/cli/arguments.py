@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from kilnlm.cli.compiler import artifact_for
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from kilnlm.model import Model
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
@@ -46,6 +48,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, chats: bool = True, 
         "model", metavar="MODEL", help="an artifact, or a hub id or checkpoint folder to compile into the cache"
     )
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda, vulkan, metal or webgpu (default: auto)")
+    parser.add_argument("--kv-cache", metavar="FORMAT", help="f16 or q8, to compile a checkpoint with (default: f16)")
     parser.add_argument("--threads", type=int, metavar="N", help="threads for the cpu device (default: all cores)")
     parser.add_argument("--portable", action="store_true", help="on a GPU, use the portable kernels and try no others")
     parser.set_defaults(chat_template=None, speculate=None, draft=None)
@@ -66,12 +69,15 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, chats: bool = True, 
         )
 
 
+def model_folder(arguments: argparse.Namespace) -> "Path":
+    return artifact_for(arguments.model, device=arguments.device, kv_cache=arguments.kv_cache)
+
+
 def load_model(arguments: argparse.Namespace, cache_mb: float | None = None) -> "Model":
     from kilnlm import load
 
-    folder = artifact_for(arguments.model, device=arguments.device)
     return load(
-        folder,
+        model_folder(arguments),
         arguments.device,
         arguments.threads,
         arguments.portable,

@@ -21,6 +21,7 @@ def add_parser(subparsers: Subparsers) -> None:
     parser.add_argument(
         "--quant", metavar="FORMAT", help="q3, q4, q8 or f16 (default: q4, or what a GGUF or MLC checkpoint is in)"
     )
+    parser.add_argument("--kv-cache", metavar="FORMAT", help="f16, or q8 for about half the memory (default: f16)")
     parser.add_argument("--lora", metavar="ADAPTER", help="a PEFT LoRA adapter to merge: a hub id or a folder")
     parser.add_argument(
         "--chat-template", metavar="NAME|FILE", help="a name such as chatml, or a Jinja file (default: the model's own)"

@@ -35,10 +35,16 @@ def is_artifact(model: str) -> bool:
     return False
 
 
-def artifact_for(model: str, quant: str | None = None, device: str = "auto") -> Path:
+def artifact_for(model: str, quant: str | None = None, device: str = "auto", kv_cache: str | None = None) -> Path:
     """The folder itself if it is an artifact. A checkpoint is compiled into the user's cache."""
-    if is_artifact(model):
-        return Path(model)
-    from kilnlm_compile.cache import compile_cached
+    if not is_artifact(model):
+        from kilnlm_compile.cache import compile_cached
 
-    return compile_cached(model, quant, device)
+        return compile_cached(model, quant, device, kv_cache)
+    if kv_cache is not None:
+        from kilnlm.artifact import read_manifest
+
+        held = read_manifest(Path(model).expanduser())["spec"].get("kv_cache", "f16")
+        if held != kv_cache:
+            raise KilnError(f"{model} is compiled already, with --kv-cache {held} and not {kv_cache}.")
+    return Path(model)

@@ -21,6 +21,7 @@ def add_parser(subparsers: Subparsers) -> None:
     parser.add_argument("model", metavar="MODEL", help="an artifact, or a hub id, checkpoint folder or GGUF file")
     parser.add_argument("--quant", metavar="FORMAT", help="for a checkpoint: as for `compile`")
     parser.add_argument("--context", metavar="N", type=int, help="for a checkpoint: as for `compile`")
+    parser.add_argument("--kv-cache", metavar="FORMAT", help="for a checkpoint: as for `compile`")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--verify", action="store_true", help="check every file against its SHA-256")
     parser.set_defaults(handler=execute)
@@ -32,13 +33,20 @@ def execute(arguments: argparse.Namespace) -> None:
     if not is_artifact(arguments.model):
         _estimate(arguments)
         return
-    if arguments.quant is not None or arguments.context is not None:
-        raise KilnError(f"{arguments.model} is compiled already. --quant and --context are for a checkpoint.")
+    if _compile_options(arguments):
+        raise KilnError(
+            f"{arguments.model} is compiled already. --quant, --context and --kv-cache are for a checkpoint."
+        )
     artifact = Artifact.open(arguments.model)
     if arguments.verify:
         artifact.verify()
     summary = _summarize(artifact) | {"verified": arguments.verify}
     show(json.dumps(summary, indent=2) if arguments.json else _table(summary))
+
+
+def _compile_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    options = {name: getattr(arguments, name) for name in ("quant", "context", "kv_cache")}
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _estimate(arguments: argparse.Namespace) -> None:
@@ -47,7 +55,7 @@ def _estimate(arguments: argparse.Namespace) -> None:
 
     if arguments.verify:
         raise KilnError(f"--verify is for an artifact, and {arguments.model} has no {MANIFEST_FILE}.")
-    summary = estimate(arguments.model, arguments.quant, arguments.context)
+    summary = estimate(arguments.model, **_compile_options(arguments))
     rows = [
         *_model_rows(summary),
         ("checkpoint", f"{megabytes(size)} of weights" if (size := summary["checkpoint_bytes"]) else "no weights"),

@@ -10,6 +10,7 @@ from tvm import tirx
 
 from kilnlm_compile.kernels.attention import Merge, chunk_range
 from kilnlm_compile.kernels.cpu.builder import CpuBuilder
+from kilnlm_compile.kernels.cpu.byte_product import BytePageProduct
 from kilnlm_compile.kernels.cpu.page_product import PageProduct
 from kilnlm_compile.kernels.cpu.softmax import Softmax, Totals, copy_row
 from kilnlm_compile.kernels.state import PAGE, Heads, State
@@ -69,18 +70,22 @@ class Attention:
 class _Run:
     def __init__(self, k: CpuBuilder, heads: Heads, kv_head: Expr, first: Expr, end: Expr, most_tokens: int) -> None:
         self._k, self._heads, self._state, self._kv_head, self._first = k, heads, State(k), kv_head, first
-        self._product = product = PageProduct(k, heads, most_tokens * heads.group)
-        self._softmax, self._shares = Softmax(k, heads, product.capacity), k.scratch(product.band * PAGE)
+        # Six rows by two vectors fill 16 registers, and twice the rows fill 32.
+        bands = -(-most_tokens * heads.group // (k.isa.registers * 3 // 8))
+        self._band = -(-most_tokens * heads.group // bands)
+        self._capacity = bands * self._band
+        self._product = (BytePageProduct if heads.quantized else PageProduct)(k, heads, self._band, self._capacity)
+        self._softmax, self._shares = Softmax(k, heads, self._capacity), k.scratch(self._band * PAGE)
         self._rows = k.let((end - first) * heads.group)
-        self._bands = k.let(ceil_div(self._rows, product.band))
+        self._bands = k.let(ceil_div(self._rows, self._band))
         self._table, length = k.let(self._state.page_table(first)), k.let(self._state.position(end - 1) + 1)
         self._pages = chunk_range(k, heads, length, PAGE, tokens=most_tokens)
         self._parts = k.let(_parts_for(length))
-        self._lengths = k.scratch(product.capacity)
-        with k.loop(self._bands * product.band) as row:
+        self._lengths = k.scratch(self._capacity)
+        with k.loop(self._bands * self._band) as row:
             token, head = self._locate(row)
             self._lengths[row] = bitcast("float32", self._state.position(token) + 1)
-            product.load_query(row, k.memory("queries", "float32"), (token * heads.queries + head) * heads.dim)
+            self._product.load_query(row, k.memory("queries", "float32"), (token * heads.queries + head) * heads.dim)
 
     def store_part(self, part: Expr) -> None:
         k, dim, out = self._k, self._heads.dim, self._k.memory("out", "float32")
@@ -92,7 +97,7 @@ class _Run:
                 out.store(record + dim, join(self._softmax.summary(row)))
 
     def store_whole(self) -> None:
-        k, heads, totals = self._k, self._heads, Totals(self._k, self._product.capacity, self._heads.dim)
+        k, heads, totals = self._k, self._heads, Totals(self._k, self._capacity, self._heads.dim)
         with k.loop(self._rows) as row:
             totals.clear(row)
         with k.loop(self._parts) as part:
@@ -105,7 +110,7 @@ class _Run:
 
     def _attend(self, part: Expr) -> None:
         k, end_page = self._k, self._pages[1]
-        with k.loop(self._bands * self._product.band) as row:
+        with k.loop(self._bands * self._band) as row:
             self._softmax.clear(row)
         with k.loop(*(k.let(_pages_before(limit, part)) for limit in self._pages)) as turn:
             index, following = k.let(_page_of(turn, part)), k.let(_page_of(turn + 1, part))
@@ -113,12 +118,12 @@ class _Run:
             page, next_page = (self._state.page(self._heads, self._table, at) for at in (index, following))
             self._product.open(page, next_page, self._kv_head)
             with k.loop(self._bands) as band:
-                self._attend_page(k.let(band * self._product.band), index)
+                self._attend_page(k.let(band * self._band), index)
 
     def _attend_page(self, top_row: Expr, index: Expr) -> None:
         k = self._k
         self._product.scores(top_row, self._shares)
-        with k.loop(self._product.band) as offset:
+        with k.loop(self._band) as offset:
             row = k.let(top_row + offset)
             visible = k.let(bitcast("int32", self._lengths[row]) - index * PAGE)
             self._softmax.weigh(row, self._shares, k.let(offset * PAGE), visible)

@@ -70,6 +70,7 @@ class Memory(Array):
 
 class CpuBuilder(Builder):
     key_run = 1
+    slot_run = 4
     memory_type = Memory
 
     def __init__(self, isa: Isa) -> None:

@@ -103,8 +103,8 @@ def _avx2_signed_dot(k: Builder, format: Format, weights: Sequence[Expr], inputs
     def signed(a: Expr, by: Expr) -> Expr:
         return intrinsic("int8x32", "x86.avx2.psign.b", bitcast("int8", a), bitcast("int8", by))
 
-    operands = zip(weights, inputs, strict=True)
-    return start + total(_avx2_widen(_avx2_pairs(signed(w, w), signed(x, w))) for w, x in operands)
+    operands = ((signed(w, w), signed(x, w)) if format == Q8 else (w, x) for w, x in zip(weights, inputs, strict=True))
+    return start + total(_avx2_widen(_avx2_pairs(*each)) for each in operands)
 
 
 def _avx2_runs(format: Format) -> list[list[int]]:

@@ -1,4 +1,4 @@
-"""Attention's two products with one head's page of the cache, for a band of rows."""
+"""Attention's two products with one head's page of an f16 cache, for a band of rows."""
 
 from kilnlm_compile.kernels.builder import Cell
 from kilnlm_compile.kernels.cpu.builder import CACHE_LINE, CpuBuilder, Memory
@@ -12,15 +12,11 @@ LINE_HALVES = CACHE_LINE // 2
 class PageProduct:
     """Both hold a tile of rows by vectors in registers. Scores have keys in their lanes, outputs have dimensions."""
 
-    def __init__(self, k: CpuBuilder, heads: Heads, most_rows: int) -> None:
+    def __init__(self, k: CpuBuilder, heads: Heads, band: int, capacity: int) -> None:
         self._k, self._heads, self._cache = k, heads, k.memory("cache", "float16")
-        # Six rows by two vectors fill 16 registers, and twice the rows fill 32.
-        bands = -(-most_rows // (k.isa.registers * 3 // 8))
-        self.band = -(-most_rows // bands)
-        self.capacity = bands * self.band
-        self._queries = k.scratch(self.capacity * heads.dim)
+        self._band, self._queries = band, k.scratch(capacity * heads.dim)
         # For many tokens, a page becomes floats once rather than for each band.
-        self._floats = k.scratch(2 * PAGE * heads.dim) if most_rows > heads.group else None
+        self._floats = k.scratch(2 * PAGE * heads.dim) if capacity >= 2 * heads.group else None
 
     def load_query(self, row: Expr, queries: Memory, at: Expr) -> None:
         copy_row(self._k, queries, at, self._queries, row * self._heads.dim, self._heads.dim)
@@ -47,8 +43,8 @@ class PageProduct:
         self, left: Memory, left_at: Expr, depth: int, right_at: int, width: int, out: Memory, out_at: Expr, adds: bool
     ) -> None:
         """Stores or adds `left @ right`, where `right` is a half of the page."""
-        k, lanes, rows = self._k, self._k.lanes, range(self.band)
-        fitting = (count for count in range(1, 9) if _registers(self.band, count) <= k.isa.registers)
+        k, lanes, rows = self._k, self._k.lanes, range(self._band)
+        fitting = (count for count in range(1, 9) if _registers(self._band, count) <= k.isa.registers)
         vectors = max(count for count in fitting if width // lanes % count == 0)
         with k.loop(width // (vectors * lanes)) as panel:
             columns = [k.let((panel * vectors + vector) * lanes) for vector in range(vectors)]

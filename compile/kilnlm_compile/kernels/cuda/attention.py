@@ -28,8 +28,8 @@ KEYS = 16
 
 
 def suits_tensor_cores(heads: Heads) -> bool:
-    """Wider heads would not fit a thread's registers."""
-    return heads.dim % BAND == 0 and heads.dim <= 128 and heads.group <= ROWS
+    """Wider heads would not fit a thread's registers, and the operands are the cache's f16 values."""
+    return heads.dim % BAND == 0 and heads.dim <= 128 and heads.group <= ROWS and not heads.quantized
 
 
 @dataclass(frozen=True)

@@ -132,11 +132,6 @@ class CudaBuilder(GpuBuilder):
     def unpack_halves(self, word: Expr) -> Expr:
         return self.call("float32x2", "unpack_halves", word)
 
-    def store_halves(self, name: str, offset: Expr, value: Expr) -> None:
-        value = self.let(value)
-        words = [self.pack_halves(lane(value, at), lane(value, at + 1)) for at in (0, 2)]
-        self.buffer(name, "uint32x2")[offset // 4] = join(words)
-
     def _each(self, scalar: Callable[[Expr], Expr], value: Expr) -> Expr:
         value = self.let(splat(value, 1))
         return scalar(value) if lanes_of(value) == 1 else join([scalar(lane(value, i)) for i in range(lanes_of(value))])

@@ -5,6 +5,7 @@ from functools import reduce
 
 from kilnlm_compile.kernels.attention import Merge, chunk_range, each_sequence, score_of, to_common_top, visible_keys
 from kilnlm_compile.kernels.gpu.builder import GpuBuilder
+from kilnlm_compile.kernels.gpu.cache import CacheReader, scaled
 from kilnlm_compile.kernels.state import PAGE, Heads, State
 from kilnlm_compile.kernels.vectors import (
     HUGE,
@@ -38,7 +39,7 @@ class DecodeAttention:
 
     def emit(self, k: GpuBuilder) -> None:
         heads, state, members = self.heads, State(k), range(self.together)
-        cache, queries = k.buffer("cache", "uint32x4"), k.buffer("queries", "float32x4")
+        cache, queries = CacheReader(k, heads, 8), k.buffer("queries", "float32x4")
         slices, vectors = heads.dim // 8, heads.dim // 4
         # The largest power of two that leaves a thread for each slice of each lane.
         key_lanes = min(1 << (self.threads // slices).bit_length() - 1, PAGE)
@@ -57,31 +58,27 @@ class DecodeAttention:
         with k.loop(*chunk_range(k, heads, length, self.threads, split=split, splits=self.splits)) as chunk:
             first_key = k.let(chunk * self.threads)
             key = k.let(first_key + k.thread)
-            keys_at = k.let(
-                heads.keys_at(state.page(heads, table, least(key // PAGE, last_page)), kv_head, 8) + key % PAGE
-            )
+            page = state.page(heads, table, least(key // PAGE, last_page))
+            keys_at = k.let(heads.keys_at(page, kv_head, 8) + key % PAGE)
             dots = [k.zeros(4) for _ in members]
-            for index, words in enumerate([k.let(cache[keys_at + index * PAGE]) for index in range(slices)]):
+            for index, words in enumerate([cache.load(keys_at + index * PAGE) for index in range(slices)]):
                 for half in (0, 1):
-                    values = k.unpack_four_halves(words, 2 * half)
+                    values = cache.floats(words, half)
                     for member, dot in enumerate(dots):
                         dot.value += values * queries[query_at + (member * vectors + 2 * index + half)]
+            key_scale = cache.key_scale(page, kv_head, key % PAGE)
             for member, dot in enumerate(dots):
-                score = k.dot(dot.value, splat(1.0, 4))
+                score = scaled(k.dot(dot.value, splat(1.0, 4)), key_scale)
                 scores[member * self.threads + k.thread] = score_of(k, heads, score, key, length)
             k.barrier()
 
             with k.when(key_lanes * slices == self.threads or key_lane < key_lanes):
                 offsets = range(0, self.threads, key_lanes)
-                pages = [
-                    k.let(
-                        heads.values_at(
-                            state.page(heads, table, least(first_key // PAGE + index, last_page)), kv_head, 8
-                        )
-                    )
-                    for index in range(self.threads // PAGE)
-                ]
-                rows = [k.let(cache[pages[at // PAGE] + at % PAGE * slices + k.thread]) for at in offsets]
+                indices = (least(first_key // PAGE + index, last_page) for index in range(self.threads // PAGE))
+                pages = [state.page(heads, table, index) for index in indices]
+                starts = [k.let(heads.values_at(page, kv_head, 8)) for page in pages]
+                rows = [cache.load(starts[at // PAGE] + at % PAGE * slices + k.thread) for at in offsets]
+                scales = [cache.value_scale(pages[at // PAGE], kv_head, at % PAGE + key_lane) for at in offsets]
                 shares = []
                 for member in members:
                     mine = [k.let(scores[member * self.threads + offset + key_lane]) for offset in offsets]
@@ -94,9 +91,9 @@ class DecodeAttention:
                         cell.value *= fade
                 for index, words in enumerate(rows):
                     for half in (0, 1):
-                        values = k.unpack_four_halves(words, 2 * half)
+                        values = cache.floats(words, half)
                         for member in members:
-                            sums[member][half].value += values * shares[member][index]
+                            sums[member][half].value += values * scaled(shares[member][index], scales[index])
             k.barrier()
 
         # Bring the lanes to a common top, then add them up: a thread for each four dimensions.
@@ -150,7 +147,7 @@ class PrefillAttention:
 
     def emit(self, k: GpuBuilder) -> None:
         heads, state, keys, lanes = self.heads, State(k), self.KEYS, self.LANES
-        cache, queries = k.buffer("cache", "uint32x2"), k.buffer("queries", "float32x4")
+        cache, queries = CacheReader(k, heads, 4), k.buffer("queries", "float32x4")
         vectors, quads = heads.dim // 4, self.tokens // 4
         quad, my_lane = map(k.let, split_index(k.thread, lanes))
         kv_head = k.let(split_index(k.group, heads.group)[0])
@@ -179,12 +176,14 @@ class PrefillAttention:
                         mine = [k.let(queries[row + part * 2 + half]) for row in rows]
                         columns = [k.let(join([lane(query, dim) for query in mine])) for dim in range(4)]
                         for start, dot in zip(starts, dots, strict=True):
-                            key = k.unpack_four_halves(k.let(cache[start + part * (2 * PAGE) + half]))
+                            key = cache.floats(cache.load(start + part * (2 * PAGE) + half))
                             for dim, column in enumerate(columns):
                                 dot.value += column * lane(key, dim)
+                places = [(pages[at // PAGE], kv_head, at % PAGE + my_lane) for at in offsets]
+                products = [scaled(dot.value, cache.key_scale(*at)) for dot, at in zip(dots, places, strict=True)]
                 scores = [
-                    k.let(score_of(k, heads, dot.value, chunk * keys + offset + my_lane, visible))
-                    for offset, dot in zip(offsets, dots, strict=True)
+                    k.let(score_of(k, heads, product, chunk * keys + offset + my_lane, visible))
+                    for offset, product in zip(offsets, products, strict=True)
                 ]
                 lane_values[k.thread] = reduce(greatest, scores)
                 k.barrier()
@@ -193,10 +192,10 @@ class PrefillAttention:
                 fade = k.let(k.exp2(top.value - new_top))
                 top.value = new_top
                 weight.value *= fade
-                for offset, score in zip(offsets, scores, strict=True):
+                for offset, score, place in zip(offsets, scores, places, strict=True):
                     share = k.let(k.exp2(score - new_top))
                     weight.value += share
-                    shares[quad * keys + offset + my_lane] = share
+                    shares[quad * keys + offset + my_lane] = scaled(share, cache.value_scale(*place))
                 for cells in sums:
                     for index, cell in enumerate(cells):
                         cell.value *= lane(fade, index)
@@ -208,7 +207,7 @@ class PrefillAttention:
                         for slot in (run * 8 + step for step in range(8)):
                             share = k.let(shares[quad * keys + index * PAGE + slot])
                             for vector, cells in zip(my_vectors, sums, strict=True):
-                                values = k.unpack_four_halves(k.let(cache[values_at + slot * vectors + vector]))
+                                values = cache.floats(cache.load(values_at + slot * vectors + vector))
                                 for token_index, cell in enumerate(cells):
                                     cell.value += values * lane(share, token_index)
 

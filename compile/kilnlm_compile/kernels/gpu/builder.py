@@ -7,7 +7,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from kilnlm_compile.kernels.builder import Array, Builder, Template
-from kilnlm_compile.kernels.vectors import Combine, Expr, ceil_div, join, lane, pick, splat, unsigned
+from kilnlm_compile.kernels.vectors import Combine, Expr, ceil_div, join, lane, splat, unsigned
 
 THREADS = 256
 # A reduction takes two stages of this fan-in.
@@ -137,9 +137,12 @@ class GpuBuilder(Builder):
         """The f16 values in lanes `first` and `first + 1`, as float32x4."""
         return self.let(join([self.let(self.unpack_halves(lane(words, first + offset))) for offset in (0, 1)]))
 
+    def pack_halves(self, low: Expr, high: Expr) -> Expr:
+        return tirx.call_pure_extern("uint32", "pack2x16float", join([low, high]))
+
     def store_halves(self, name: str, offset: Expr, value: Expr) -> None:
         value = self.let(value)
-        words = [tirx.call_pure_extern("uint32", "pack2x16float", pick(value, (at, at + 1))) for at in (0, 2)]
+        words = [self.pack_halves(lane(value, at), lane(value, at + 1)) for at in (0, 2)]
         self.buffer(name, "uint32x2")[offset // 4] = join(words)
 
     def _bind(self, name: str, dtype: str) -> Array:
