@@ -68,6 +68,8 @@ def test_missing_parents_are_made_only_for_a_result(tmp_path):
         compile_model(tmp_path / "absent", output)
     assert not any(tmp_path.iterdir())
     with staged_folder(output, artifact_files) as folder:
+        # Not higher up, where the cache sweeps out older versions while another process may still be compiling.
+        assert folder.is_relative_to(output.parent)
         (folder / "file").write_text("new")
     assert folder_contents(tmp_path) == {"new/newer/out/file": b"new"}
     assert list(tmp_path.iterdir()) == [tmp_path / "new"]

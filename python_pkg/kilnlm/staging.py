@@ -1,10 +1,9 @@
 """Replaces a folder whole or not at all."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kilnlm.errors import KilnError
@@ -19,26 +18,40 @@ def staged_folder(output: Path, own_files: OwnFiles) -> Iterator[Path]:
     output = output.expanduser().resolve()
     try:
         _check_replaceable(output, own_files)
-        # Near the output, because a rename cannot cross file systems. Missing parents are made only for a result.
-        nearest = next(folder for folder in output.parents if folder.exists())
-        scratch = Path(tempfile.mkdtemp(prefix=".kilnlm-partial-", dir=nearest))
-        fresh, earlier = scratch / "fresh", scratch / "earlier"
-        try:
+        with _scratch_beside(output) as scratch:
+            fresh = scratch / "fresh"
             fresh.mkdir()
             yield fresh
             _flush(fresh)
             # Someone may have saved a file there in the meantime.
             _check_replaceable(output, own_files)
-            output.parent.mkdir(parents=True, exist_ok=True)
-            if output.exists():
-                output.rename(earlier)
-            fresh.rename(output)
-        finally:
-            if earlier.exists() and not output.exists():
-                earlier.rename(output)
-            shutil.rmtree(scratch, ignore_errors=True)
+            _replace(output, fresh, scratch / "earlier")
     except OSError as error:
         raise KilnError(f"Cannot write {output}: {error.strerror or error}. Nothing there was changed.") from error
+
+
+@contextmanager
+def _scratch_beside(output: Path) -> Iterator[Path]:
+    """A rename cannot cross file systems. Parents that are made for it stay only if something is left in them."""
+    missing = [folder for folder in output.parents if not folder.exists()]
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory("", ".kilnlm-partial-", output.parent, ignore_cleanup_errors=True) as scratch:
+            yield Path(scratch)
+    finally:
+        for folder in missing:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def _replace(output: Path, fresh: Path, earlier: Path) -> None:
+    try:
+        if output.exists():
+            output.rename(earlier)
+        fresh.rename(output)
+    finally:
+        if earlier.exists() and not output.exists():
+            earlier.rename(output)
 
 
 def _check_replaceable(output: Path, own_files: OwnFiles) -> None:
