@@ -40,7 +40,7 @@ def turn(content, role="user"):
 def test_help_imports_nothing_heavy():
     line = [sys.executable, "-X", "importtime", "-m", "kilnlm", "--help"]
     result = subprocess.run(line, capture_output=True, text=True, check=True)
-    assert "kilnlm.cli.run" in result.stderr
+    assert "kilnlm.cli.arguments" in result.stderr
     assert not re.search(r"\b(numpy|tvm|kilnlm_compile|wgpu|tokenizers)\b", result.stderr)
 
 

@@ -1,16 +1,23 @@
 """What keeps a start quick and small changes no result."""
 
 import json
+import mmap
+import platform
 import random
+import re
 import subprocess
 import sys
 from itertools import product
+from pathlib import Path
 
 import pytest
 from numpy._core._multiarray_umath import __cpu_features__
 from tokenizers import Tokenizer, models
 
-from kilnlm.devices import features
+import kilnlm
+from kilnlm.artifact import Artifact
+from kilnlm.devices import cpu, features
+from kilnlm.memory import map_in
 from kilnlm_compile.kernels.cpu.isa import ISAS
 from kilnlm_compile.tokenizer_json import tokenizer_json
 
@@ -30,6 +37,30 @@ def test_a_run_on_the_cpu_imports_nothing_heavy(tiny_artifact, flags, spared):
     modules = set(output.splitlines()[-1].decode().split())
     assert "kilnlm.steps" in modules
     assert not modules & {"numpy", "asyncio", "wgpu", "llguidance", *spared}
+
+
+def test_a_load_maps_in_all_weights_but_an_untied_embedding(tiny_artifact, monkeypatch):
+    plan, sizes = Artifact.open(tiny_artifact).plan("cpu"), []
+    monkeypatch.setattr(cpu, "map_in", lambda data: sizes.append(data.nbytes))
+    kilnlm.load(tiny_artifact, "cpu", threads=1).close()
+    weights = {name: buffer["bytes"] for name, buffer in plan["buffers"].items() if buffer["tensors"]}
+    looked_up = [size for name, size in weights.items() if name.startswith("embedding")]
+    assert looked_up and sum(sizes) == sum(weights.values()) - sum(looked_up)
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="only Linux has the call")
+def test_mapping_in_makes_pages_resident(tmp_path):
+    def resident():
+        return int(re.search(rf"(?s){tmp_path}/shard.*?Rss: +(\d+)", Path("/proc/self/smaps").read_text())[1]) * 1024
+
+    if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < (5, 14):
+        pytest.skip("needs Linux 5.14")
+    (tmp_path / "shard").write_bytes(bytes(2**20))
+    with (tmp_path / "shard").open("rb") as file:
+        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    assert resident() == 0
+    map_in(data[64:])
+    assert resident() == 2**20
 
 
 def test_the_processors_features_are_those_that_numpy_finds(monkeypatch):

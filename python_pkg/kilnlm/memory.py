@@ -3,8 +3,10 @@
 import ctypes
 import mmap
 import sys
+from functools import cache
 
 _BUFFER_FIELDS = 11
+_MADV_POPULATE_READ = 22
 
 
 def zeros(size: int) -> memoryview:
@@ -21,7 +23,20 @@ def address_of(data: memoryview) -> int:
     return address
 
 
+def map_in(data: memoryview) -> None:
+    """Enter a mapped file's pages in the page table at once. Linux can from 5.14; elsewhere each waits for its read."""
+    if sys.platform == "linux":
+        page, offset = divmod(address_of(data), mmap.PAGESIZE)
+        start, size = ctypes.c_size_t(page * mmap.PAGESIZE), ctypes.c_size_t(offset + data.nbytes)
+        _libc().madvise(start, size, _MADV_POPULATE_READ)
+
+
 def release_freed() -> None:
     """Unless it is asked, glibc keeps what was freed in the middle of its heap."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
+    if sys.platform == "linux" and hasattr(_libc(), "malloc_trim"):
+        _libc().malloc_trim(0)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

@@ -130,3 +130,8 @@ class Plan(TypedDict):
     logits_stride: int
     choices: NotRequired[dict[str, Choice]]
     libraries: NotRequired[list[Library]]
+
+
+def is_lookup(launch: Launch) -> bool:
+    """It binds a whole embedding, and reads a row for each token."""
+    return launch["kernel"].startswith("embed")

@@ -16,8 +16,8 @@ from kilnlm.devices import native
 from kilnlm.devices.base import Call, Tensors
 from kilnlm.devices.features import processor_features
 from kilnlm.errors import KilnError
-from kilnlm.memory import address_of, zeros
-from kilnlm.plan import STATE, Launch, Library, Plan
+from kilnlm.memory import address_of, map_in, zeros
+from kilnlm.plan import STATE, Launch, Library, Plan, is_lookup
 
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
@@ -60,6 +60,9 @@ class CpuDevice:
             }
         except OSError as error:
             raise KilnError(f"Could not load the model on the CPU: {error}") from error
+        # Kernels prefetch their weights, which is very slow on pages that have yet to fault.
+        for name in _whole_weights(plan):
+            map_in(self._buffers[name])
         self.threads = threads or default_threads()
         self.description = f"{library.name.split('-')[2]}, {self.threads} thread{'s' * (self.threads > 1)}"
         self._state = memoryview(self._buffers[STATE])
@@ -155,6 +158,13 @@ class _Pool:
         while not self._stopped and alarm.wait():
             alarm.clear()
             self._serve(self._control, scratch)
+
+
+def _whole_weights(plan: Plan) -> list[str]:
+    """Those that steps read from end to end, as they do not an embedding that is not the head too."""
+    launches = (launch for programs in plan["stages"].values() for each in programs for launch in each["launches"])
+    read = {name for launch in launches if not is_lookup(launch) for name in launch["buffers"]}
+    return [name for name, buffer in plan["buffers"].items() if buffer["tensors"] and name in read]
 
 
 def _address(function: object) -> int:
