@@ -69,6 +69,8 @@ class Generator:
                 f"The prompt has {len(ids)} tokens, but the model's context holds {self._context_length}."
             )
         highest = self._manifest["spec"]["vocab_size"] - 1
+        if set(map(type, ids)) == {int} and 0 <= min(ids) <= max(ids) <= highest:
+            return list(ids)
         is_token = in_range(Integral, 0, highest)
         for token_id in ids:
             if not is_token(token_id):

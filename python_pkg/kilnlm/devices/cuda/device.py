@@ -64,7 +64,7 @@ class CudaDevice:
         key = tuple(Call(call.stage, call.program, 1 << (call.rows - 1).bit_length()) for call in calls)
         with self._current():
             if key not in self._graphs:
-                graph = self._graph((self._programs[stage][index]["launches"], rows) for stage, index, rows in key)
+                graph = self._graph((self._programs[stage][index]["launches"], rows) for stage, index, rows, _ in key)
                 self._graphs[key] = graph
                 self._owned.callback(driver.cuGraphExecDestroy, graph)
             self._send_state(state)
