@@ -46,7 +46,8 @@ def prepare(name, comparison, keep):
 
 def check_tools(comparisons):
     tools = ["cmake", "ninja", os.environ.get("CXX") or "c++"] if comparisons - rows.WITHOUT_PEER else []
-    tools += ["npm", os.environ.get("KILNLM_CHROMIUM") or "chromium"] if "browser" in comparisons else []
+    tools += [os.environ.get("KILNLM_CHROMIUM") or "chromium"] if comparisons & {"browser", "javascript"} else []
+    tools += ["npm"] if "browser" in comparisons else []
     if missing := [name for name in tools if not shutil.which(name.split()[0])]:
         sys.exit(f"Install {', '.join(missing)} first. CXX names another compiler, and KILNLM_CHROMIUM a browser.")
 

@@ -19,6 +19,7 @@ SHAPES = {
 }
 TITLES = {"135M": "SmolLM2-135M", "360M": "SmolLM2-360M", "1B": "Llama-3.2-1B shapes", "phi3": "Phi-3-mini shapes"}
 TITLES["phi3-8"] = "Phi-3-mini, 8 layers"
+TARGETS = {"135M": "cpu,wasm,webgpu", "360M": "cpu,wasm"}
 DRAFTS = {"360M": "135M"}
 # Room for the longest prompt and a token.
 CONTEXT = 4096 + 256
@@ -70,7 +71,7 @@ def compile_artifact(name, keep):
     folder, stamp = artifact(name), BUILD / f"{name}.compiler"
     state = digest([path.read_bytes() for path in sorted(ROOT.glob("compile/**/*.py"))])
     if not (folder.exists() and stamp.exists() and (keep or stamp.read_text() == state)):
-        checkpoint, targets = (HUB_IDS[name], "cpu,wasm") if name in HUB_IDS else (gguf(name, "f16"), "cpu")
+        checkpoint, targets = HUB_IDS.get(name) or gguf(name, "f16"), TARGETS.get(name, "cpu")
         options = "--quant", "q4", "--no-calibrate", "--context", CONTEXT, "--target", targets
         run(sys.executable, "-m", "kilnlm", "compile", checkpoint, "-o", folder, *options)
         stamp.write_text(state)

@@ -66,5 +66,6 @@ def write_page(path, results, order):
         HEADER,
         *(table_line(model, row) for model, row in rows),
     ]
-    path.with_name(CHART).write_text(chart(rows))
+    # The JavaScript row is held against a floor, which is no rival.
+    path.with_name(CHART).write_text(chart([(model, row) for model, row in rows if row["unit"] != "ms"]))
     path.write_text("\n".join([before + START + "\n", *lines, "\n" + END + rest.split(END)[1]]))

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import models
+from javascript import javascript_timers
 from llama_build import program
 from processes import first_token, http_speed, kilnlm_command, server
 
@@ -152,6 +153,11 @@ def browser(bench):
         yield row(f"{where}, decode {work.tokens}", part(samples, "decode"))
 
 
+def javascript(bench):
+    with javascript_timers(models.artifact(bench.name), 256 // bench.shrink) as timers:
+        yield row("JavaScript for a token on WebGPU", bench.turns(timers), "ms")
+
+
 def browser_ggufs(name):
     return {kind.upper(): models.gguf(name, kind) for kind in ("q4_0", "q8_0")}
 
@@ -167,10 +173,12 @@ ROWS = {
     "draft": partial(story, drafted=True),
     "start": start,
     "browser": browser,
+    "javascript": javascript,
 }
-WITHOUT_PEER = {"story", "draft"}
+WITHOUT_PEER = {"story", "draft", "javascript"}
 # Random weights cannot quote, and a page would take too long over their sizes.
-MODELS_OF = dict.fromkeys(("quotation", "story", "browser"), models.HUB_IDS) | {"draft": models.DRAFTS}
+MODELS_OF = dict.fromkeys(("quotation", "story", "browser"), models.HUB_IDS)
+MODELS_OF |= {"draft": models.DRAFTS, "javascript": ["135M"]}
 # On two cores, llama.cpp would take half an hour over these prompts with all of Phi-3's layers.
 LONG_ROWS = "long", "deep"
 
