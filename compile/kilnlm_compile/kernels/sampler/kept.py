@@ -164,7 +164,7 @@ class Kept:
             logits = self._only_kept(read)
             keys = keys_of(logits)
             with k.when(which == SCORE):
-                scores = k.let(select(logits > LOWEST, self._noise.added_to(ids, logits), -HUGE))
+                scores = k.let(self._noise.added_to(ids, logits))
                 rival = k.let(select(scores < found.greatest.value, HUGE, convert("float32", ids)))
                 found.least.value = select(scores > found.greatest.value, rival, least(rival, found.least.value))
                 found.greatest.value = greatest(found.greatest.value, scores)

@@ -7,7 +7,18 @@ device shares out the vocabulary or on which tokens the filters leave.
 from operator import add, mul
 
 from kilnlm_compile.kernels.builder import Builder
-from kilnlm_compile.kernels.vectors import LOG2_E, Expr, bitcast, convert, greatest, least, select, unsigned
+from kilnlm_compile.kernels.vectors import (
+    HUGE,
+    LOG2_E,
+    Expr,
+    bitcast,
+    convert,
+    greatest,
+    least,
+    select,
+    splat,
+    unsigned,
+)
 
 
 class Noise:
@@ -20,11 +31,20 @@ class Noise:
         # Whichever side has to shrink does, so that no temperature makes a score overflow.
         self._logit_share = k.let(1.0 / greatest(temperature, 1.0))
         self._noise_share = k.let(least(temperature, 1.0) * (1 / LOG2_E))
+        self._best = k.cell(-HUGE / 2)
 
     def added_to(self, ids: Expr, logits: Expr) -> Expr:
-        k = self._k
+        """A vector that cannot match this thread's best so far reads as ruled out, which spares most logarithms."""
+        k, scores = self._k, self._k.cell(splat(-HUGE, self._k.lanes))
         bits = _mix(k, _mix(k, bitcast("uint32", ids) ^ self._stream) ^ self._salt)
-        return logits * self._logit_share + _gumbel(k, bits) * self._noise_share
+        uniform = k.let((convert("float32", bitcast("int32", bits >> unsigned(1))) + 0.5) * 2.0**-31)
+        scaled = k.let(select(logits > -HUGE / 2, logits * self._logit_share, -HUGE))
+        # The noise is under -log2(uniform), and a float's bits are a little under its logarithm.
+        most = 127.0 - convert("float32", bitcast("int32", uniform)) * 2.0**-23
+        with k.when(k.across_lanes(greatest, scaled + most * self._noise_share) >= self._best.value):
+            scores.value = scaled + _gumbel(k, uniform) * self._noise_share
+            self._best.value = greatest(self._best.value, k.across_lanes(greatest, scores.value))
+        return scores.value
 
 
 def _mix(k: Builder, bits: Expr) -> Expr:
@@ -36,9 +56,9 @@ def _mix(k: Builder, bits: Expr) -> Expr:
     return k.let(bits ^ (bits >> unsigned(16)))
 
 
-def _gumbel(k: Builder, bits: Expr) -> Expr:
+def _gumbel(k: Builder, uniform: Expr) -> Expr:
     """Gumbel noise in base 2, up to a constant."""
-    uniform = k.let(least((convert("float32", bitcast("int32", bits >> unsigned(1))) + 0.5) * 2.0**-31, 0.9999999))
+    uniform = k.let(least(uniform, 0.9999999))
     # Rare tokens win on tiny draws, whose digits `1 - uniform` would round away. A series keeps them.
     series = uniform * (uniform * (uniform * (LOG2_E / 3) + LOG2_E / 2) + LOG2_E)
     return 0.0 - k.log2(select(uniform < 2.0**-6, series, 0.0 - k.log2(1.0 - uniform)))

@@ -8,7 +8,6 @@ from kilnlm import plan
 from kilnlm_compile.kernels.builder import Builder
 from kilnlm_compile.kernels.sampler.row import (
     BUCKET,
-    LOWEST,
     MASS,
     MOMENT,
     MU_AT,
@@ -109,13 +108,13 @@ def _survey(k: Builder, row: Row, part: Expr) -> None:
             ids, read = row.read(vector, row.adjusted)
             logits = k.cell(read)
             with k.when(all_of(row.edited, vector < row.vectors)):
-                with k.when(row.noisy):
-                    logits.value = select(read > LOWEST, noise.added_to(ids, read), -HUGE)
                 with k.when(row.masked):
                     word, shift = split_index(vector * k.lanes, 32)
                     bits = splat(k.let(row.state.word(row.integer(plan.OUTPUT_MASK_AT) + word) >> shift), k.lanes)
                     allowed = k.let(bits & join([splat(1 << lane, 1) for lane in range(k.lanes)]))
                     logits.value = select(allowed > 0, logits.value, -HUGE)
+                with k.when(row.noisy):
+                    logits.value = noise.added_to(ids, logits.value)
                 row.copy.store((row.start + vector) * k.lanes, logits.value)
             peak.value = greatest(peak.value, logits.value)
         row.survey[row.measure_at(PEAK, bucket)] = peak.value
