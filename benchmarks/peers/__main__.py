@@ -38,6 +38,8 @@ def prepare(name, comparison, keep):
         rows.browser_ggufs(name), wllama()
     elif comparison == "draft":
         models.compile_artifact(models.DRAFTS[name], keep)
+    elif comparison == "deep-q8":
+        models.compile_artifact(name, keep, "q8"), models.gguf(name, "q4_0"), program("llama-batched-bench")
     elif comparison == "start":
         models.gguf(name, "q4_0"), program("llama-completion")
     elif comparison not in rows.WITHOUT_PEER:

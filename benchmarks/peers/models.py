@@ -62,16 +62,16 @@ def trial_gguf(name):
     return path
 
 
-def artifact(name):
-    return BUILD / name
+def artifact(name, kv_cache="f16"):
+    return BUILD / (name if kv_cache == "f16" else f"{name}-kv-{kv_cache}")
 
 
-def compile_artifact(name, keep):
+def compile_artifact(name, keep, kv_cache="f16"):
     """Again whenever the compiler has changed, unless told to `keep` it. Calibration would change no speed."""
-    folder, stamp = artifact(name), BUILD / f"{name}.compiler"
+    stamp = (folder := artifact(name, kv_cache)).with_suffix(".compiler")
     state = digest([path.read_bytes() for path in sorted(ROOT.glob("compile/**/*.py"))])
     if not (folder.exists() and stamp.exists() and (keep or stamp.read_text() == state)):
-        checkpoint, targets = HUB_IDS.get(name) or gguf(name, "f16"), TARGETS.get(name, "cpu")
-        options = "--quant", "q4", "--no-calibrate", "--context", CONTEXT, "--target", targets
+        checkpoint, targets = HUB_IDS.get(name) or gguf(name, "f16"), TARGETS.get(folder.name, "cpu")
+        options = "--quant", "q4", "--no-calibrate", "--context", CONTEXT, "--kv-cache", kv_cache, "--target", targets
         run(sys.executable, "-m", "kilnlm", "compile", checkpoint, "-o", folder, *options)
         stamp.write_text(state)

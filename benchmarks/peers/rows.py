@@ -22,6 +22,7 @@ PASSAGE = (Path(__file__).parents[1] / "texts" / "passage.txt").read_text().stri
 STORY = "Write a long story about a lighthouse keeper who finds a letter."
 # The share of a reply that must match the passage. Small models add a comma here and there.
 FAITHFUL = 0.8
+DEEP = Work(2048, 64)
 SPEED = "tok/s"
 TRIAL_SECONDS = 5
 # llama.cpp rearranges Q4_0 weights as it loads them. Without that it is slower, but may start sooner or take less room.
@@ -55,7 +56,7 @@ class Bench:
     def llama_timer(self, work):
         if (kind := str(work)) not in self.flash_attention:
             short = replace(self.llama(), gguf=models.trial_gguf(self.name))
-            rivals = {each: partial(short.speed, work, each) for each in FLASH_ATTENTION}
+            rivals = {each: partial(short.speed, work, each) for each in FLASH_ATTENTION["f16"]}
             speeds = take_turns(rivals, self.rounds, TRIAL_SECONDS)
             self.flash_attention[kind] = max(speeds, key=lambda each: max(speeds[each]))
         return self.llama().timers(work, [self.flash_attention[kind]])
@@ -84,6 +85,13 @@ def api(work, bench):
     with bench.load() as model:
         samples = bench.turns({"kilnlm": timer(model, work), **bench.llama_timer(work)})
         yield row(str(work), samples, share=bench.share(model, work))
+
+
+def small_cache(bench):
+    work = bench.sized(DEEP)
+    with kilnlm.load(models.artifact(bench.name, "q8"), "cpu", bench.threads, speculate=False) as model:
+        samples = bench.turns({"kilnlm": timer(model, work), **replace(bench.llama(), kv_cache="q8").timers(work)})
+        yield row(f"{work}, 8-bit cache", samples, share=bench.share(model, work))
 
 
 def batch(bench):
@@ -166,7 +174,8 @@ ROWS = {
     "prefill": partial(api, Work(512)),
     "long": partial(api, Work(4096)),
     "decode": partial(api, Work(1, 128)),
-    "deep": partial(api, Work(2048, 64)),
+    "deep": partial(api, DEEP),
+    "deep-q8": small_cache,
     "batch": batch,
     "quotation": quotation,
     "story": story,
@@ -177,7 +186,7 @@ ROWS = {
 }
 WITHOUT_PEER = {"story", "draft", "javascript"}
 # Random weights cannot quote, and a page would take too long over their sizes.
-MODELS_OF = dict.fromkeys(("quotation", "story", "browser"), models.HUB_IDS)
+MODELS_OF = dict.fromkeys(("deep-q8", "quotation", "story", "browser"), models.HUB_IDS)
 MODELS_OF |= {"draft": models.DRAFTS, "javascript": ["135M"]}
 # On two cores, llama.cpp would take half an hour over these prompts with all of Phi-3's layers.
 LONG_ROWS = "long", "deep"

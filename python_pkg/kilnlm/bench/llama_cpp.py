@@ -2,7 +2,7 @@
 
 import re
 import subprocess
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,9 @@ from pathlib import Path
 from kilnlm.bench.speed import Work
 from kilnlm.errors import KilnError
 
-FLASH_ATTENTION = ("off", "on")
+CACHE_TYPES = {"f16": "f16", "q8": "q8_0"}
+# The settings that each cache allows.
+FLASH_ATTENTION = {"f16": ("off", "on"), "q8": ("on",)}
 # The program prints from a thread that it does not wait for, so on a busy machine its result may be lost.
 ATTEMPTS = 5
 
@@ -20,13 +22,18 @@ class LlamaCpp:
     program: Path
     gguf: Path
     threads: int
+    kv_cache: str = "f16"
+    """As kilnlm names it."""
 
     def command(self, context: int) -> list[str]:
         """The start of a command line, for any of its programs."""
         settings = {"-m": self.gguf, "-t": self.threads, "-c": context, "-ngl": 0, "--fit": "off"}
+        settings |= dict.fromkeys(("-ctk", "-ctv"), CACHE_TYPES[self.kv_cache])
         return [str(self.program), *(str(word) for pair in settings.items() for word in pair)]
 
-    def timers(self, work: Work, settings: Iterable[str] = FLASH_ATTENTION) -> dict[str, Callable[[], float]]:
+    def timers(self, work: Work, settings: Sequence[str] = ()) -> dict[str, Callable[[], float]]:
+        """For those settings of flash attention, or else for all."""
+        settings = settings or FLASH_ATTENTION[self.kv_cache]
         return {f"llama.cpp, flash attention {each}": partial(self.speed, work, each) for each in settings}
 
     def speed(self, work: Work, flash_attention: str) -> float:
