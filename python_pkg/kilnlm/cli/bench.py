@@ -101,10 +101,11 @@ def _speeds(arguments: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     from kilnlm.bench.turns import describe, spread, take_turns
     from kilnlm.devices.cpu import default_threads
 
-    arguments.model = str(artifact_for(arguments.model, device=arguments.device))
-    peer = LlamaCpp(arguments.llama_batched_bench, arguments.gguf, arguments.threads or default_threads())
+    arguments.model = str(shared.model_folder(arguments))
     speeds, leads, lines = {}, {}, list[str]()
     with shared.load_model(arguments, _cache_mb(arguments)) as model:
+        threads, cache = arguments.threads or default_threads(), model.artifact.manifest["spec"].get("kv_cache", "f16")
+        peer = LlamaCpp(arguments.llama_batched_bench, arguments.gguf, threads, cache)
         for work in _works(arguments, model.artifact.manifest, arguments.tokens):
             rivals = {"kilnlm": timer(model, work), **(peer.timers(work) if arguments.gguf else {})}
             found = speeds[str(work)] = {k: spread(v) for k, v in take_turns(rivals, arguments.repeats).items()}
@@ -122,7 +123,7 @@ def _profile(arguments: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     from kilnlm.bench.profile import profile, profile_lines
     from kilnlm.devices import open_device
 
-    arguments.model = str(artifact_for(arguments.model, device=arguments.device))
+    arguments.model = str(shared.model_folder(arguments))
     manifest = (artifact := Artifact.open(arguments.model)).manifest
     works, vocab_size = _works(arguments, manifest, 1), manifest["spec"]["vocab_size"]
     device, plan = open_device(artifact, arguments.device, arguments.threads, arguments.portable, _cache_mb(arguments))
@@ -140,7 +141,7 @@ def _stock(arguments: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     from kilnlm_compile.spec import Spec
     from kilnlm_compile.suite import stock_comparison
 
-    manifest = Artifact.open(artifact_for(arguments.model)).manifest
+    manifest = Artifact.open(artifact_for(arguments.model, kv_cache=arguments.kv_cache)).manifest
     suite = stock_comparison(Spec(**manifest["spec"]), FORMATS[manifest["quant"]], arguments.prompt_tokens)
     hardware, timings = time_suite(suite, arguments.repeats)
     return _heading(manifest, "webgpu", hardware) | {"kernels": timings}, list(kernel_lines(timings))
