@@ -4,9 +4,20 @@ import { BPE, ByteFallbackDecoder, SequenceDecoder, Tokenizer } from "@huggingfa
 
 export type Library = Tokenizer;
 
+/** A symbol of a word that is being merged, as the library has it. */
+interface Piece {
+  token: string;
+  next: Piece;
+  bias: number;
+}
+
 export function createLibrary(description: object): Library {
-  const library = new Tokenizer(description, { clean_up_tokenization_spaces: false });
+  const given = (description as { model?: { merges?: unknown[] } }).model;
+  const merges = typeof given?.merges?.[0] === "string" && given.merges;
+  const lighter = merges ? { ...description, model: { ...given, merges: [] } } : description;
+  const library = new Tokenizer(lighter, { clean_up_tokenization_spaces: false });
   const { model, decoder } = library;
+  if (model instanceof BPE && merges) rankByText(model, merges);
   if (model instanceof BPE && !model.unk_token && !model.byte_fallback) {
     // Both drop a character that the vocabulary lacks, but Python drops it first, so that its neighbours can merge.
     const merge = model.bpe.bind(model);
@@ -16,6 +27,17 @@ export function createLibrary(description: object): Library {
     if (step instanceof ByteFallbackDecoder) Object.assign(step, { text_decoder: { decode: decodeByteRun } });
   }
   return library;
+}
+
+/** The library would split each merge and key it by its JSON, which takes most of the time of its start. */
+function rankByText(model: BPE, merges: unknown[]): void {
+  const ranks = new Map<unknown, number>();
+  for (let rank = 0; rank < merges.length; rank++) ranks.set(merges[rank], rank);
+  const add_node = (queue: Piece[], piece: Piece) => {
+    const rank = ranks.get(`${piece.token} ${piece.next.token}`);
+    if (rank !== undefined) queue.push(Object.assign(piece, { score: rank + piece.bias }));
+  };
+  Object.assign(model, { add_node });
 }
 
 /** Python's rule for fallback bytes: the run is text if all of it is UTF-8, and else one U+FFFD for each byte. */
