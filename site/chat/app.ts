@@ -8,7 +8,7 @@ import { focusComposer, page, submitOnEnter } from "./elements.ts";
 import { loadModel, refreshModels, showModel, startPicker } from "./picker.ts";
 import { reply } from "./reply.ts";
 import { offerUndo, showChats, titleOf } from "./sidebar.ts";
-import { type Actions, ExchangeView, scrollToEnd } from "./transcript.ts";
+import { type Actions, ExchangeView, showTranscript } from "./transcript.ts";
 
 const send = find<HTMLButtonElement>("#send");
 let chat = new Chat();
@@ -28,7 +28,7 @@ const actions: Actions = {
       chat = new Chat(structuredClone(chat.exchanges.slice(0, index)));
       announce("This is now a new chat. The earlier one is still saved.");
     }
-    showTranscript();
+    showTranscript(chat.exchanges, actions);
     focusComposer();
     ask(question);
   },
@@ -78,16 +78,10 @@ function showBusy(): void {
   send.ariaLabel = send.title = running?.answers ? "Stop" : "Send";
 }
 
-function showTranscript(): void {
-  page.transcript.replaceChildren();
-  for (const exchange of chat.exchanges) new ExchangeView(exchange, actions);
-  scrollToEnd();
-}
-
 async function open(id: string): Promise<void> {
   if (running?.answers) await interrupt();
   chat = chats.get(id) ?? new Chat();
-  showTranscript();
+  showTranscript(chat.exchanges, actions);
   chatsChanged();
 }
 
@@ -102,7 +96,7 @@ function chatsChanged(): void {
   // Another tab has added to it. A tab that is at work on it keeps its own version, which becomes a new chat.
   if (latest !== chat && !running?.answers && !unsaved.has(chat) && !find(".editing")) {
     chat = latest;
-    showTranscript();
+    showTranscript(chat.exchanges, actions);
   }
   const hash = chats.has(chat.id) ? `#${chat.id}` : "";
   if (hash !== location.hash) history.replaceState(null, "", hash || location.pathname + location.search);

@@ -9,6 +9,7 @@ import { page, submitOnEnter } from "./elements.ts";
 const FOLLOW_PIXELS = 24;
 let following = true;
 let lastTop = 0;
+const views: ExchangeView[] = [];
 
 export interface Actions {
   regenerate(view: ExchangeView): void;
@@ -28,13 +29,13 @@ export class ExchangeView {
   #pending = "";
 
   constructor(
-    readonly exchange: Exchange,
+    public exchange: Exchange,
     actions: Actions,
   ) {
     const [form, field] = [this.#part(".editor"), find<HTMLTextAreaElement>("textarea", this.#root)];
     const setEditing = (editing: boolean) => {
       this.#root.classList.toggle("editing", editing);
-      field.value = exchange.question;
+      field.value = this.exchange.question;
       (editing ? field : this.#part(".edit")).focus();
     };
     const submit = () => field.value.trim() && actions.edit(this, field.value.trim());
@@ -44,10 +45,11 @@ export class ExchangeView {
     this.#part(".cancel").onclick = () => setEditing(false);
     this.#part(".edit").onclick = () => setEditing(true);
     this.#part(".regenerate").onclick = () => actions.regenerate(this);
-    this.#part(".copy").onclick = () => copy(exchange.answer, this.#part(".copy"));
+    this.#part(".copy").onclick = () => copy(this.exchange.answer, this.#part(".copy"));
     this.#part(".question").textContent = exchange.question;
     this.#answer.textContent = exchange.answer;
     page.transcript.append(this.#root);
+    views.push(this);
     if (exchange.answer) this.finish();
     else this.#showDetails();
   }
@@ -55,6 +57,10 @@ export class ExchangeView {
   get spoken(): string {
     // biome-ignore lint/performance/useDomNodeTextContent: it keeps the breaks between blocks
     return this.#answer.innerText;
+  }
+
+  remove(): void {
+    this.#root.remove();
   }
 
   start(): void {
@@ -109,7 +115,18 @@ export class ExchangeView {
   }
 }
 
-export function scrollToEnd(): void {
+/** Leading exchanges that are on the page already stay: another tab's reply comes here each second. */
+export function showTranscript(exchanges: Exchange[], actions: Actions): void {
+  const changed = views.findIndex((view, at) => JSON.stringify(view.exchange) !== JSON.stringify(exchanges[at]));
+  if (changed >= 0) for (const view of views.splice(changed)) view.remove();
+  for (const [at, exchange] of exchanges.entries()) {
+    if (views[at]) views[at].exchange = exchange;
+    else new ExchangeView(exchange, actions);
+  }
+  scrollToEnd();
+}
+
+function scrollToEnd(): void {
   following = true;
   page.scroller.scrollTop = page.scroller.scrollHeight;
 }

@@ -8,11 +8,14 @@ const OPEN_BLOCKS = 2;
 /** Open blocks longer than this are parsed again only when they have grown by this share. */
 const SHORT = 2000;
 const GROWTH = 1 / 32;
+/** A browser lays out a whole block for any change, so text waits until it is this share of the open ones. */
+const VISIBLE_GROWTH = 1 / 512;
 
 export class MarkdownStream {
-  /** The text of the open blocks, and how much of it has been parsed. */
+  /** The text of the open blocks, and how much of it has been parsed, and shown. */
   #open = "";
   #parsed = 0;
+  #shown = 0;
   #nodes: ChildNode[] = [];
 
   constructor(private readonly root: HTMLElement) {
@@ -25,9 +28,11 @@ export class MarkdownStream {
       this.#parse();
       return;
     }
+    if (this.#open.length < this.#shown * (1 + VISIBLE_GROWTH)) return;
     let last: Node = this.root;
     while (last.lastChild) last = last.lastChild;
-    if (last instanceof Text) last.appendData(text);
+    if (last instanceof Text) last.appendData(this.#open.slice(this.#shown));
+    this.#shown = this.#open.length;
   }
 
   #parse(): void {
@@ -43,7 +48,7 @@ export class MarkdownStream {
     }
     const open = nodesOf(tokens);
     this.#nodes = [...open.childNodes];
-    this.#parsed = this.#open.length;
+    this.#parsed = this.#shown = this.#open.length;
     this.root.append(open);
   }
 }

@@ -82,8 +82,10 @@ def test_stop_regenerate_edit_and_delete(page, chat):
 def test_tabs_follow_each_other_and_lose_nothing_when_both_write(page, server, chat):
     chat.exchange("Start", "Yes")
     other = ScriptedChat(page.context.new_page(), server).visit(page.url)
+    unchanged = chat.questions.element_handle()
     other.exchange("From the other", "Fine")
     expect(chat.questions).to_have_text(["Start", "From the other"])
+    assert unchanged.is_visible()
 
     chat.say("Left")
     chat.write("L1")

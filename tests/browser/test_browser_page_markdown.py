@@ -103,3 +103,21 @@ def test_work_grows_with_the_length_and_not_its_square(renderer, start, line):
     (short, _), (long, shown) = (renderer.evaluate(script, [start, line, count]) for count in (50, 400))
     assert shown == 4000
     assert long < 16 * short
+
+
+def test_a_long_block_is_laid_out_for_ever_larger_pieces(renderer):
+    """Counted as the length of the text that each change falls in."""
+    script = """(count) => {
+      const { appendData } = Text.prototype;
+      let work = 0;
+      Text.prototype.appendData = function (text) {
+        work += this.length;
+        appendData.call(this, text);
+      };
+      const { textContent } = streamed(Array(count).fill("word "));
+      Text.prototype.appendData = appendData;
+      return [work, textContent.length / (5 * count)];
+    }"""
+    (short, _), (long, shown) = (renderer.evaluate(script, count) for count in (2000, 20_000))
+    assert 0.997 < shown <= 1
+    assert long < 16 * short
