@@ -39,7 +39,7 @@ def assert_cheap_tokens(counts, tokens, layers):
     assert 0 < counts["dispatches"] <= tokens * (5 * layers + 12)
     assert counts["buffers"] == counts["bindGroups"] == counts["pipelines"] == 0
     assert counts["bytesRead"] == 4 * tokens
-    assert counts["writes"] == tokens
+    assert counts["writes"] == counts["submits"] == tokens
     assert counts["bytesWritten"] <= 8192 * tokens
 
 

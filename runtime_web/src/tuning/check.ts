@@ -8,7 +8,7 @@ import type { Roles } from "./variants.ts";
 const MULTIPLIERS = [0x9e3779b1, 0x85ebca6b, 0xc2b2ae35];
 
 /** The content of a check's fill with this index. */
-export function fillWords({ words, keep, force }: Fill, number: number): Uint32Array<ArrayBuffer> {
+function fillWords({ words, keep, force }: Fill, number: number): Uint32Array<ArrayBuffer> {
   return new Uint32Array(words).map((_, index) => {
     let word = index + ((number + 1) << 24);
     for (const multiplier of MULTIPLIERS) {

@@ -2,20 +2,13 @@
 
 import type { Artifact } from "../artifact.ts";
 import type { Call, DeviceInfo, Gpu, LoadableDevice, Step } from "../device.ts";
-import {
-  DeviceError,
-  DeviceLostError,
-  defined,
-  disposed,
-  type KilnError,
-  messageOf,
-  OutOfMemoryError,
-} from "../errors.ts";
+import { DeviceError, defined, disposed, OutOfMemoryError } from "../errors.ts";
 import { type Launch, LOGITS, type Plan, SAMPLED, STATE } from "../plan.ts";
 import { chooseVariants, type Outcomes } from "../tuning/records.ts";
 import { allLaunches, withVariants } from "../tuning/variants.ts";
 import { uploadWeights, type WeightSink } from "../weights.ts";
 import type { OpenGpu } from "./adapter.ts";
+import { Faults } from "./faults.ts";
 import { Kernels } from "./kernels.ts";
 
 const READS_IN_FLIGHT = { [SAMPLED]: 2, [LOGITS]: 1 };
@@ -33,30 +26,22 @@ export class WebGpuDevice implements LoadableDevice, Gpu, WeightSink {
   #kernels: Kernels | undefined;
   /** What the start of the state buffer holds. */
   #written = new Int32Array();
-  /** WebGPU reports faults out of line and carries on with garbage, so the first one fails every later call. */
-  #failure: KilnError | undefined;
-  readonly #lost: Promise<void>;
-  /** Ends each wait for the GPU. A driver that has hung may never answer for the work that it was given. */
-  readonly #waits = new Set<() => void>();
+  readonly #faults: Faults;
 
   constructor({ gpu, info, identity, features, portable }: OpenGpu) {
     [this.info, this.#portable] = [info, portable];
     [this.gpu, this.identity, this.features, this.software] = [gpu, identity, features, info.software];
-    this.#lost = gpu.lost.then(({ reason, message }) => {
-      this.#failure ??= new DeviceLostError(`The GPU device was lost (${message || reason}).`);
-      for (const end of this.#waits) end();
-    });
-    gpu.addEventListener("uncapturederror", ({ error }) => this.#fail(error));
+    this.#faults = new Faults(gpu);
   }
 
   get failed(): boolean {
-    return this.#failure !== undefined;
+    return this.#faults.first !== undefined;
   }
 
   /** Chooses variants, binds the programs and uploads the weights. Resolves to the plan that is then ready to run. */
   async start(artifact: Artifact, plan: Plan): Promise<{ plan: Plan; choices: Outcomes }> {
     // Checked on its own first, so that a model which does not fit is refused before its download.
-    await this.#checked(() => this.#allocate(plan));
+    await this.#faults.checked(() => this.#allocate(plan));
     const kernels = new Kernels(this.gpu, plan.kernels, (name) => this.#buffer(name));
     this.#kernels = kernels;
     const bind = async (choices: Outcomes) => {
@@ -67,7 +52,7 @@ export class WebGpuDevice implements LoadableDevice, Gpu, WeightSink {
       for (const { launches } of Object.values(chosen.stages).flat()) kernels.bind(launches);
       return { plan: chosen, choices };
     };
-    return this.#checked(async () => {
+    return this.#faults.checked(async () => {
       const { sha256 } = artifact.entry("webgpu/plan.json");
       const choosing = this.#portable ? Promise.resolve({}) : chooseVariants(this, plan, sha256);
       const [started] = await Promise.all([choosing.then(bind), uploadWeights(artifact, plan, this, choosing)]);
@@ -87,7 +72,7 @@ export class WebGpuDevice implements LoadableDevice, Gpu, WeightSink {
   }
 
   write(buffer: string, offset: number, data: ArrayBufferView<ArrayBuffer>): void {
-    this.#check();
+    this.#faults.check();
     this.gpu.queue.writeBuffer(this.#buffer(buffer), offset, data);
   }
 
@@ -108,7 +93,7 @@ export class WebGpuDevice implements LoadableDevice, Gpu, WeightSink {
   }
 
   async read(buffer: string, size: number, before?: Step): Promise<ArrayBuffer> {
-    this.#check();
+    this.#faults.check();
     const ring = this.#staging.get(buffer);
     // Only tuning reads any other buffer.
     const staging = ring ? ring.shift() : this.#createStaging(size);
@@ -117,7 +102,7 @@ export class WebGpuDevice implements LoadableDevice, Gpu, WeightSink {
     const encoder = this.#record(before?.[1] ?? [], this.#send);
     encoder.copyBufferToBuffer(this.#buffer(buffer), 0, staging, 0, size);
     this.#send(encoder);
-    await this.#finish(staging.mapAsync(GPUMapMode.READ, 0, size));
+    await this.#faults.finish(staging.mapAsync(GPUMapMode.READ, 0, size));
     const data = staging.getMappedRange(0, size).slice(0);
     staging.unmap();
     if (ring) ring.push(staging);
@@ -126,11 +111,11 @@ export class WebGpuDevice implements LoadableDevice, Gpu, WeightSink {
   }
 
   wait(): Promise<void> {
-    return this.#finish(this.gpu.queue.onSubmittedWorkDone());
+    return this.#faults.finish(this.gpu.queue.onSubmittedWorkDone());
   }
 
   close(): void {
-    this.#failure ??= disposed();
+    this.#faults.first ??= disposed();
     this.gpu.destroy();
   }
 
@@ -197,45 +182,5 @@ export class WebGpuDevice implements LoadableDevice, Gpu, WeightSink {
 
   #buffer(name: string): GPUBuffer {
     return defined(this.#buffers.get(name), name);
-  }
-
-  /** Runs `work` and waits for WebGPU's verdict on it. A lack of memory is named first, as it causes other errors. */
-  async #checked<T>(work: () => Promise<T>): Promise<T> {
-    this.gpu.pushErrorScope("validation");
-    this.gpu.pushErrorScope("out-of-memory");
-    const result = await work();
-    for (const scope of [this.gpu.popErrorScope(), this.gpu.popErrorScope()]) {
-      await this.#finish(scope.then((error) => error && this.#fail(error)));
-    }
-    return result;
-  }
-
-  async #finish(work: Promise<unknown>): Promise<void> {
-    this.#check();
-    let end = () => {};
-    try {
-      await new Promise<unknown>((resolve, reject) => {
-        end = resolve as () => void;
-        this.#waits.add(end);
-        work.then(resolve, reject);
-      });
-    } catch (error) {
-      // Losing the device aborts a mapping, possibly before `lost` has given the reason.
-      if (error instanceof DOMException && error.name === "AbortError") await this.#lost;
-      this.#fail({ message: messageOf(error) });
-    }
-    this.#waits.delete(end);
-    this.#check();
-  }
-
-  #fail(error: GPUError): void {
-    this.#failure ??=
-      error instanceof GPUOutOfMemoryError
-        ? new OutOfMemoryError(`The GPU has too little free memory for this model: ${error.message}`)
-        : new DeviceError(`The GPU failed: ${error.message}`);
-  }
-
-  #check(): void {
-    if (this.#failure) throw this.#failure;
   }
 }
