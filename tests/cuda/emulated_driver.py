@@ -39,32 +39,25 @@ class Emulator:
 
     def precompile(self, sources):
         """One run of the compiler for all of them, since starting it is most of the cost."""
-        sources = [source for source in sources if source not in self._libraries]
-        # The definitions of instructions, which come first, are PTX.
-        text = "\n".join(source[source.index('extern "C" __global__') :] for source in sources)
+        if not (sources := [source for source in sources if source not in self._libraries]):
+            return
+        text = "\n".join(map(_kernel, sources))
         path = self.folder / f"{hashlib.sha256(text.encode()).hexdigest()}.so"
-        if sources:
-            command = [
-                *COMPILER,
-                "-pipe",
-                "-include",
-                HERE / "emulator.h",
-                "-o",
-                path,
-                "-xc++",
-                "-",
-                "-xnone",
-                self._core,
-            ]
-            done = subprocess.run(command, input=text, capture_output=True, text=True)
-            if done.returncode:
-                raise cubins.CompileError(done.stderr)
+        command = [*COMPILER, "-pipe", "-include", HERE / "emulator.h", "-o", path, "-xc++", "-", "-xnone", self._core]
+        done = subprocess.run(command, input=text, capture_output=True, text=True)
+        if done.returncode:
+            raise cubins.CompileError(done.stderr)
         self._libraries |= dict.fromkeys(sources, path)
 
     def compile_cubin(self, source, architecture):
         self.precompile([source])
-        signature = source[source.index('extern "C" __global__') :].partition("{")[0]
-        return json.dumps([str(self._libraries[source]), signature.count("*")]).encode(), ""
+        bindings = _kernel(source).partition("{")[0].count("*")
+        return json.dumps([str(self._libraries[source]), bindings]).encode(), ""
+
+
+def _kernel(source):
+    """Without the definitions of instructions, which are PTX."""
+    return source[source.index('extern "C" __global__') :]
 
 
 class EmulatedDriver:

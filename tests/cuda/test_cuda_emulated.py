@@ -83,7 +83,8 @@ def test_a_loaded_model_matches_transformers(install, emulator, model, monkeypat
 
 
 def test_the_tensor_core_variants_match_transformers(install, emulator, model):
-    (artifact, expected), _ = model, install()
+    install()
+    artifact, expected = model
     plan = artifact.plan("cuda")
     plan = with_variants(plan, {name: choice["variants"][1]["name"] for name, choice in plan["choices"].items()})
     # No step here is large enough for the last program.
@@ -99,7 +100,8 @@ def test_the_tensor_core_variants_match_transformers(install, emulator, model):
 
 @pytest.mark.thorough
 def test_every_variant_passes_its_check(install, emulator, model):
-    (artifact, _), _ = model, install()
+    install()
+    artifact, _ = model
     emulator.precompile(sources(plan := artifact.plan("cuda")))
     with closing(CudaDevice(plan, artifact.tensor, budget=math.inf)) as device:
         assert {name: outcome["wrong"] for name, outcome in device.choices.items()} == {n: [] for n in plan["choices"]}
