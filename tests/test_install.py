@@ -86,5 +86,7 @@ def test_the_compile_extra(origin, request, pip, compiler_python, tiny_checkpoin
     bare = os.environ | {"PATH": ""}
     succeed("compile", tiny_checkpoint, "-o", "out", python=compiler_python, cwd=tmp_path, env=bare)
     check_run_and_site(compiler_python, "out", tiny_artifact, tmp_path)
-    script = "from kilnlm_compile.templates import built_in_template; print(built_in_template(['AquilaChat-7B'], ''))"
+    script = (
+        "from kilnlm_compile.chat_templates import built_in_template; print(built_in_template(['AquilaChat-7B'], ''))"
+    )
     assert "###Human" in call(compiler_python, "-c", script, cwd=tmp_path)

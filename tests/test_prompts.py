@@ -13,9 +13,9 @@ from exports import compiled
 from kilnlm import KilnError
 from kilnlm.dialect import compile_template
 from kilnlm.template_files import declared_stops
+from kilnlm_compile.chat_templates import built_in_template
 from kilnlm_compile.config import Config
 from kilnlm_compile.generation import stop_strings, stop_token_ids
-from kilnlm_compile.templates import built_in_template
 from kilnlm_compile.tokenizer import export_loaded, export_tokenizer
 from text_cases import (
     chat,

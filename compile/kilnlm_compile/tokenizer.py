@@ -14,8 +14,8 @@ from kilnlm.errors import KilnError
 from kilnlm.jsonfile import read_json
 from kilnlm.template_files import declared_stops, template_file, template_names, turn_end
 from kilnlm_compile import progress
+from kilnlm_compile.chat_templates import built_in_template, saved_templates
 from kilnlm_compile.config import Config
-from kilnlm_compile.templates import built_in_template, saved_templates
 from kilnlm_compile.tokenizer_json import tokenizer_json
 from kilnlm_compile.vocabulary import Settings, read_vocabulary
 

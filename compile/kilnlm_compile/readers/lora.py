@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from kilnlm.artifact import TOKENIZER_FILE
 from kilnlm.errors import KilnError
+from kilnlm_compile.chat_templates import saved_templates
 from kilnlm_compile.checkpoint import Checkpoint, StoredTensor
 from kilnlm_compile.config import Config
 from kilnlm_compile.formats import Format
@@ -18,7 +19,6 @@ from kilnlm_compile.readers.base import Source
 from kilnlm_compile.readers.files import Files
 from kilnlm_compile.readers.huggingface import fetch_tokenizer, read_config, read_tensors
 from kilnlm_compile.readers.stored import distinct, text_model
-from kilnlm_compile.templates import saved_templates
 from kilnlm_compile.tokenizer import TokenizerExport, export_tokenizer
 from kilnlm_compile.vocabulary import PIECES_FILE, VOCAB_FILE
 
