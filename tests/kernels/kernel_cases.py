@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 from kernel_rig import CONTEXT, Rig
-from kernel_table import ATTENTIONS, EXACT, HALF, INT8, OTHERS, PRODUCTS
+from kernel_table import ATTENTIONS, CPU_ONLY, EXACT, HALF, INT8, OTHERS, PRODUCTS
 
 from kilnlm.plan import F16, LARGE_WORKGROUPS, PACKED_DOT, SUBGROUPS
 from kilnlm_compile.graph import Resources
@@ -100,6 +100,7 @@ def table(target):
         default = cpu.CpuOperators
         products = {"single": (default, Bounds(1, CONTEXT), 1), "block": (default, Bounds(128, CONTEXT), 71)}
         attentions = {"short": (Bounds(1, cpu.SHORT_CONTEXT), 1), "split": (Bounds(1, CONTEXT), 1)}
+        optional = {name: (case, default, Bounds(128, CONTEXT), 3) for name, case in CPU_ONLY.items()}
     if target == "relaxed":
         # All else is the same code as in relaxed-x86.
         scaled = [name for name, case in PRODUCTS.items() if case.keywords["format"].scaled]

@@ -8,7 +8,7 @@ from kernel_rig import EPS
 from sampler_cases import SAMPLING
 
 from kilnlm import plan
-from kilnlm_compile.formats import F16, Q3, Q4, Q5, Q6, Q8
+from kilnlm_compile.formats import F16, Q3, Q4, Q5, Q6, Q8, Quantized
 from kilnlm_compile.kernels.epilogues import Residual, RotateAndCache, Store, SwiGlu
 from kilnlm_compile.kernels.inputs import Rotations
 from kilnlm_compile.kernels.quantize_heads import QuantizeHeads
@@ -119,6 +119,18 @@ def write_slots(cache, placed, keys, values):
         cache[pages[position // PAGE], :, :, position % PAGE] = np.stack(pair, 1)
 
 
+def extreme_product(rig, tokens, *, format):
+    """Whole groups of the lowest or highest code, against the largest inputs, as would overflow a narrow sum."""
+    codes = np.int8([-format.zero, format.zero - 1] * 16)[:, None, None].repeat(32, 2)
+    weights, matrix = Quantized(format, codes, np.ones((32, 1), np.float16)), Matrix("w", 32, 32, format)
+    rig.contents[matrix.pieces[0].name] = weights.pack()
+    rig.place([(0, tokens)])
+    x = np.float32([[1] * 32, [-1] * 32, [1, 1, -1, -1] * 8])[np.arange(tokens) % 3]
+    rig.ops.linear(rig.buffer("x", x), matrix, Residual(32), out=rig.buffer("out", np.zeros_like(x)))
+    rig.expect("out", x @ weights.values().T, EXACT)
+    return tokens
+
+
 def rotation_table(angles):
     sines = np.stack([-np.sin(angles), np.sin(angles)], -1).reshape(len(angles), -1)
     return np.concatenate([np.cos(angles).repeat(2, 1), sines], 1).astype(np.float32)
@@ -146,10 +158,10 @@ def attended(heads, queries, cache, placed):
         yield np.einsum("hk,hkd->hd", shares / shares.sum(1, keepdims=True), seen[:, 1])
 
 
-def attention(rig, tokens, *, heads, depth):
+def attention(rig, tokens, *, heads, depth, spread=3):
     placed = rig.place(two_sequences(tokens, min(depth, rig.ops.bounds.context - tokens)))
     cache, values = add_cache(rig, heads, placed)
-    queries = rig.normal(tokens, heads.queries, heads.dim) * 3 / heads.dim**0.5
+    queries = rig.normal(tokens, heads.queries, heads.dim) * spread / heads.dim**0.5
     out = rig.normal(tokens + 1, heads.queries, heads.dim)
     rig.ops.attend(heads, rig.buffer("queries", queries), cache, rig.buffer("out", out))
     out[:tokens] = list(attended(heads, queries, values, placed))
@@ -236,6 +248,11 @@ ATTENTIONS = {
     "window and cap": partial(attention, heads=Heads(2, 1, 32, score_cap=3.0, window=300), depth=640),
     "heads of 256": partial(attention, heads=Heads(2, 1, 256), depth=33),
     "q8, window and cap": partial(attention, heads=Heads(6, 2, 64, None, 3.0, 300, quantized=True), depth=640),
+}
+# Of what only the CPU's kernels do: sums in 16 bits, and a softmax whose top lags behind its scores.
+CPU_ONLY = {
+    **{f"{format.name} at its extremes": partial(extreme_product, format=format) for format in (Q5, Q6)},
+    "scores far apart": partial(ATTENTIONS["groups of 3"], spread=30),
 }
 OTHERS = {
     "embed q4": partial(embedding, format=Q4, rows=77, columns=96),

@@ -114,7 +114,7 @@ def lower(spec: Spec, weights: Weights, context: int, shared: bool = True) -> tu
 def build_library(
     kernels: Mapping[str, Kernel], isa: Isa, platform: Platform
 ) -> tuple[plan.Library, bytes, dict[str, plan.Kernel]]:
-    compiled, described = generate(kernels, isa, CpuBuilder, {"mtriple": platform.triple, "cl-opt": list(isa.llvm_options)})
+    compiled, described = generate(kernels, isa, CpuBuilder, {"mtriple": platform.triple})
     code = link(compiled, [RUN, SERVE, *kernels], platform)
     # A process never loads one path twice, so other code needs another name.
     file = f"cpu/{platform.name}-{isa.name}-{hashlib.sha256(code).hexdigest()[:12]}{platform.suffix}"
@@ -122,7 +122,7 @@ def build_library(
 
 
 def generate(
-    kernels: Mapping[str, Kernel], isa: Isa, builder: type[CpuBuilder], options: Mapping[str, object]
+    kernels: Mapping[str, Kernel], isa: Isa, builder: type[CpuBuilder], options: dict[str, Any]
 ) -> tuple[Any, dict[str, plan.Kernel]]:
     """An LLVM module of the kernels and the pool that runs them."""
     functions, described = pool_functions(isa), dict[str, plan.Kernel]()
@@ -130,6 +130,7 @@ def generate(
         k = builder(isa)
         functions[name] = k.function(name, kernel.template, kernel.bindings)
         described[name] = {"writes": k.writes()}
-    target = tvm.target.Target({"kind": "llvm", "mcpu": "generic", "mattr": list(isa.attributes), **options})
+    own = {"kind": "llvm", "mcpu": "generic", "mattr": list(isa.attributes), "cl-opt": list(isa.llvm_options)}
+    target = tvm.target.Target(own | options)
     module = tvm.IRModule({name: function.with_attr("target", target) for name, function in functions.items()})
     return tvm.get_global_func("target.build.llvm")(tirx.transform.LowerIntrin()(module), target), described

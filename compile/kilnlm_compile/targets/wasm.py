@@ -16,12 +16,7 @@ from kilnlm_compile.weights import Weights
 
 # The start of memory that the linker may use. The runtime lays out the rest.
 RESERVED_BYTES = 2**17
-LLVM = {
-    "mtriple": "wasm32-unknown-unknown-wasm",
-    "vector-width": 128,
-    # Strength reduction forgets that addresses do not wrap, which costs an addition for each load.
-    "cl-opt": ["-disable-lsr:bool=1"],
-}
+LLVM = {"mtriple": "wasm32-unknown-unknown-wasm", "vector-width": 128}
 LINK = [
     *("wasm-ld", "--no-entry", "--strip-all", "--import-memory", "--export-table", "--growable-table"),
     # Shared memory needs no isolation until it is sent to another thread, so one module serves both kinds of page.

@@ -12,7 +12,7 @@ from kilnlm_compile.kernels.vectors import Expr, bitcast, convert, join, lanes_o
 
 Dot = Callable[[Builder, Format, Sequence[Expr], Sequence[Expr], Expr], Expr]
 """`start + sum(weights[i] . inputs[i])`. Every int32 lane of the operands holds four bytes."""
-Operands = tuple[Sequence[Expr], Sequence[Expr], *tuple[Expr, ...]]
+Operands = tuple[Sequence[Expr], Sequence[Expr], Sequence[Expr]]
 """Weights, inputs, and each word of `Isa.offsets` in every lane."""
 
 MOST_OFFSETS = 2
@@ -38,7 +38,7 @@ class Isa:
     llvm_options: tuple[str, ...] = ()
 
     def dots(self, k: Builder, format: Format, products: Sequence[Operands]) -> list[Expr]:
-        return [self.dot(k, format, *operands[:3]) for operands in products]
+        return [self.dot(k, format, weights, inputs, offsets[0]) for weights, inputs, offsets in products]
 
     def offsets(self, k: Builder, format: Format, inputs: Expr) -> Expr:
         """Words that `dots` starts from, to make up for codes that are stored with an offset."""
@@ -122,9 +122,9 @@ class _Avx2(Isa):
             return super().dots(k, format, products)
         runs = []
         for index, chunks in enumerate(_avx2_runs(format)):
-            sums = [bitcast("int16", offsets[index]) for _, _, *offsets in products]
+            sums = [bitcast("int16", offsets[index]) for _, _, offsets in products]
             for chunk in chunks:
-                terms = (_avx2_pairs(weights[chunk], inputs[chunk]) for weights, inputs, *_ in products)
+                terms = (_avx2_pairs(weights[chunk], inputs[chunk]) for weights, inputs, _ in products)
                 sums = [k.let(each + term) for each, term in zip(sums, terms, strict=True)]
             runs.append([k.let(_avx2_widen(each)) for each in sums])
         return list(map(total, zip(*runs, strict=True)))

@@ -148,7 +148,7 @@ class MatMul:
             (
                 vectors[:-1],
                 [splat(x[record + INPUTS_AT + index], k.lanes) for index in range(k.isa.input_words)],
-                *(splat(x[record + OFFSETS_AT + index], k.lanes) for index in range(MOST_OFFSETS)),
+                [splat(x[record + OFFSETS_AT + index], k.lanes) for index in range(MOST_OFFSETS)],
             )
             for record, vectors in pairs
         ]

@@ -1,6 +1,7 @@
 """WebAssembly as an instruction set: its three ways to multiply bytes, and what stands in for f16."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from tvm import tirx
@@ -140,10 +141,13 @@ _RELAXED = (*_SIMD, RELAXED)
 # What an engine leaves of x86's sixteen.
 _REGISTERS = 14
 
+# Strength reduction forgets that addresses do not wrap, which costs an addition for each load.
+_isa = partial(Isa, unsigned_bytes=True, llvm_options=("-disable-lsr:bool=1",))
+
 WASM_ISAS = (
-    Isa("simd", "wasm32", 4, _REGISTERS, _SIMD, (), _simd_dot, unsigned_bytes=True, wide_inputs=True),
+    _isa("simd", "wasm32", 4, _REGISTERS, _SIMD, (), _simd_dot, wide_inputs=True),
     # One instruction on arm64, and on x86 with VNNI.
-    Isa("relaxed", "wasm32", 4, _REGISTERS, _RELAXED, (), _relaxed(pairs=False), unsigned_bytes=True),
+    _isa("relaxed", "wasm32", 4, _REGISTERS, _RELAXED, (), _relaxed(pairs=False)),
     # Any other x86 takes three for that, and one for sums of pairs.
-    Isa("relaxed-x86", "wasm32", 4, _REGISTERS, _RELAXED, (), _relaxed(pairs=True), unsigned_bytes=True),
+    _isa("relaxed-x86", "wasm32", 4, _REGISTERS, _RELAXED, (), _relaxed(pairs=True)),
 )
