@@ -11,7 +11,7 @@ import kilnlm
 from checkpoints import REAL_CONFIGS
 from kilnlm import KilnError
 from kilnlm.cli.compiler import artifact_for
-from kilnlm.devices import cpu, webgpu
+from kilnlm.devices import adapters, cpu, webgpu
 from kilnlm.tuning.variants import with_variants
 from kilnlm_compile.config import Config
 from kilnlm_compile.families import read_spec
@@ -107,14 +107,15 @@ def test_unknown_names_are_answered_with_the_known_ones_before_any_download(tmp_
 @pytest.mark.parametrize(("kind", "chosen"), [("CPU", "cpu"), ("DiscreteGPU", "webgpu"), ("IntegratedGPU", "webgpu")])
 def test_auto_takes_a_gpu_but_not_a_software_adapter(tiny_artifact, monkeypatch, kind, chosen):
     monkeypatch.setattr("kilnlm.devices.may_have_gpu", lambda: True)
-    monkeypatch.setitem(webgpu.find_adapter("webgpu").info, "adapter_type", kind)
+    monkeypatch.setitem(adapters.find_adapter("webgpu").info, "adapter_type", kind)
     with kilnlm.load(tiny_artifact) as model:
         assert model.device.name == chosen
 
 
 def test_with_no_adapter_auto_takes_the_cpu_and_webgpu_says_why_not(tiny_artifact, monkeypatch):
     monkeypatch.setattr("kilnlm.devices.may_have_gpu", lambda: True)
-    monkeypatch.setattr(webgpu, "find_adapter", lambda target: None)
+    for module in adapters, webgpu:
+        monkeypatch.setattr(module, "find_adapter", lambda target: None)
     with kilnlm.load(tiny_artifact) as model:
         assert model.device.name == "cpu"
     with pytest.raises(KilnError, match="No WebGPU adapter"):

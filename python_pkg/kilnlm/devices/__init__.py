@@ -108,7 +108,7 @@ def may_have_gpu() -> bool:
 
 
 def _has_hardware(name: str) -> bool:
-    from kilnlm.devices.webgpu import find_adapter, is_software
+    from kilnlm.devices.adapters import find_adapter, is_software
 
     adapter = find_adapter(name)
     return adapter is not None and not is_software(adapter)
