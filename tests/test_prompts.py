@@ -68,6 +68,7 @@ def test_mistral_gets_the_ids_recorded_from_mistral_common(without, tmp_path):
 @pytest.mark.thorough
 @pytest.mark.parametrize("source", ["built in", "spaced", "v0.3"])
 def test_mistral_conversations_match_mistral_common(source, tmp_path):
+    """`mistral-common` holds NumPy back, so install it beside `.[compile,test]` in an environment of its own."""
     package = pytest.importorskip("mistral_common")
     from mistral_common.protocol.instruct.request import ChatCompletionRequest
     from mistral_common.tokens.tokenizers.mistral import MistralTokenizer

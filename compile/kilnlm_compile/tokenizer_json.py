@@ -9,8 +9,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-# GPT-2's words, which the `ByteLevel` step has built in.
-_BYTE_LEVEL_WORDS = r"'(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+from kilnlm_compile.vocabulary.byte_level import GPT2_WORDS
 
 Pair = tuple[str, str]
 
@@ -69,7 +68,7 @@ def _explicit(step: dict[str, Any]) -> dict[str, Any]:
             return _isolate(r"\p{N}" if individual else r"\p{N}+")
         # It takes U+FEFF for a space, and U+0085 for none.
         case {"type": "ByteLevel", "add_prefix_space": False} if step.get("use_regex", True):
-            return _sequence(_isolate(_BYTE_LEVEL_WORDS), step | {"use_regex": False})
+            return _sequence(_isolate(GPT2_WORDS), step | {"use_regex": False})
         # It never splits.
         case {"type": "Metaspace", "replacement": mark} if step.get("split", True):
             return _sequence(step | {"split": False}, _isolate(f"[{mark}][^{mark}]*"))
