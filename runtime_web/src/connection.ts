@@ -10,7 +10,7 @@ import { type Port, spawn } from "./spawn.ts";
 import { Streams } from "./streams.ts";
 
 /** A worker runs a little ahead, so that a page that is busy painting does not leave the device idle. */
-const WORKER_BATCH = 4;
+const WORKER_BATCH = 8;
 
 export type Method = Exclude<keyof Backend, "load">;
 
