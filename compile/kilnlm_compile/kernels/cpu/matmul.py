@@ -60,7 +60,8 @@ class MatMul:
     def _stream(self, k: CpuBuilder, tile: Expr, first_records: Sequence[Expr], stride: Expr) -> list[Expr]:
         """A tile of results for each token."""
         op, starts, together = self.op, range(0, TILE, k.lanes), k.isa.side_by_side
-        sums = [[k.zeros(k.lanes) for _ in starts] for _ in first_records]
+        # As `Memory.clear` leaves them, so that both ways agree even on the sign of a zero.
+        sums = [[k.cell(splat(-0.0, k.lanes)) for _ in starts] for _ in first_records]
         with k.loop(op.input.groups) as group:
             block = k.let(self._block(tile, group))
             self._prefetch(k, block + PREFETCH_WORDS)
