@@ -1,4 +1,4 @@
-"""Checks every GPU kernel and times whole models on random weights. docs/gpu.md explains what it prints."""
+"""Checks every GPU kernel and times whole models on random weights. docs/gpu.md lists the checks."""
 
 import argparse
 import json
@@ -47,19 +47,19 @@ def run_part(index, threads, kind, *arguments):
         identity, bandwidth = measure.read_bandwidth(arguments[0], index["streams"][arguments[0]])
         print(f"  {identity}, which reads memory at {bandwidth / 1e9:,.0f} GB/s")
         Path(arguments[1]).write_text(str(bandwidth))
-    if kind == "kernels":
+    elif kind == "kernels":
         import kernel_runner
 
         return kernel_runner.main(arguments)
-    if kind == "model":
+    elif kind == "model":
         return check_model(index, index["models"][int(arguments[0])], arguments[1], float(arguments[2]), threads)
-    if kind == "stock":
+    elif kind == "stock":
         from kilnlm.bench.kernels import time_suite
         from kilnlm.cli.bench import kernel_lines
 
         _, timings = time_suite(measure.read_json(arguments[0], "stock.json.gz"), repeats=3)
         print(*(f"  {line}" for line in kernel_lines(timings)), sep="\n")
-    if kind == "torch":
+    elif kind == "torch":
         import torch_peer
 
         torch_peer.report(index["models"][int(arguments[0])], index["work"])
