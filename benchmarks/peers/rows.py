@@ -54,6 +54,9 @@ class Bench:
         return Work(-(-work.prompt_tokens // self.shrink), -(-work.tokens // self.shrink), work.sequences)
 
     def llama_timer(self, work):
+        """Both of its settings where rounds are short, and otherwise the winner of a trial."""
+        if self.name in models.HUB_IDS and work.prompt_tokens < 512:
+            return self.llama().timers(work)
         if (kind := str(work)) not in self.flash_attention:
             short = replace(self.llama(), gguf=models.trial_gguf(self.name))
             rivals = {each: partial(short.speed, work, each) for each in FLASH_ATTENTION["f16"]}
