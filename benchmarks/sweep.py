@@ -57,7 +57,7 @@ def add_prefill_products(suite):
     from kilnlm_compile.formats import Q4
     from kilnlm_compile.kernels.linear import Input
     from kilnlm_compile.suite import plain_product
-    from kilnlm_compile.targets.wgsl_variants import portable_product, tiled_product
+    from kilnlm_compile.targets.gpu_variants import portable_product, tiled_product
 
     for (rows, columns), tokens in itertools.product(SHAPES[:4], (24, 100, 512)):
         work, title = plain_product(Q4, rows, Input(columns, rotated=True)), f"q4 {rows}x{columns} {tokens} tok"
@@ -69,7 +69,8 @@ def add_prefill_products(suite):
 
 
 def add_attention(suite):
-    from kilnlm_compile.kernels.gpu.attention import DecodeAttention, PrefillAttention
+    from kilnlm_compile.kernels.gpu.attention import DecodeAttention
+    from kilnlm_compile.kernels.gpu.block_attention import PrefillAttention
     from kilnlm_compile.kernels.state import Heads
     from kilnlm_compile.variants import attention_variant
 

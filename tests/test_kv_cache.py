@@ -5,9 +5,7 @@ import json
 
 import numpy as np
 import pytest
-import torch
 from emulated_driver import EmulatedDriver, Emulator
-from transformers import AutoModelForCausalLM
 
 import kilnlm
 from checkpoints import make_checkpoint
@@ -15,6 +13,7 @@ from family_cases import FAMILIES, POSITIONS
 from kilnlm.cli import main
 from kilnlm.tuning.variants import with_variants
 from kilnlm_compile.pipeline import compile_model
+from test_family_logits import logits_of, reference_model
 
 pytestmark = pytest.mark.usefixtures("one_instruction_set")
 thorough = pytest.mark.thorough
@@ -46,12 +45,6 @@ def artifact(checkpoint):
     return make
 
 
-def expected_logits(folder, ids):
-    with torch.no_grad():
-        model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
-        return model(torch.tensor([ids])).logits[0].numpy()
-
-
 def error(logits, expected):
     return np.linalg.norm(logits - expected) / np.linalg.norm(expected)
 
@@ -71,7 +64,7 @@ def logits_after(model, ids):
 )
 def test_logits_match_in_prefill_and_decoding(checkpoint, artifact, name, device):
     """On the GPU, loading also checks each kernel against the plan's own figures."""
-    expected = expected_logits(checkpoint(name), IDS)
+    expected = logits_of(reference_model(checkpoint(name)), IDS)
     with kilnlm.load(artifact(name, device).folder, device=device) as model:
         assert error(model.logits(IDS), expected) < TOLERANCE
         for end in 599, 600, 590, 50, 51:
@@ -80,7 +73,7 @@ def test_logits_match_in_prefill_and_decoding(checkpoint, artifact, name, device
 
 @thorough
 def test_logits_match_on_emulated_cuda(checkpoint, artifact, monkeypatch, tmp_path):
-    compiled, expected = artifact(USUAL, "cuda"), expected_logits(checkpoint(USUAL), IDS[:50])
+    compiled, expected = artifact(USUAL, "cuda"), logits_of(reference_model(checkpoint(USUAL)), IDS[:50])
     EmulatedDriver(emulator := Emulator(tmp_path), monkeypatch)
     emulator.precompile([each["source"] for each in with_variants(compiled.plan("cuda"), {})["kernels"].values()])
     with kilnlm.load(compiled.folder, device="cuda", portable=True) as model:

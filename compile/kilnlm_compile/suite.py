@@ -13,8 +13,8 @@ from kilnlm_compile.kernels.state import Heads, state_layout
 from kilnlm_compile.spec import Spec
 from kilnlm_compile.stock import stock_product
 from kilnlm_compile.targets import webgpu
+from kilnlm_compile.targets.gpu_variants import product_variants
 from kilnlm_compile.targets.wgsl import build_kernel
-from kilnlm_compile.targets.wgsl_variants import product_variants
 from kilnlm_compile.variants import Product, Variant
 from kilnlm_compile.weights import describe_weights
 

@@ -24,9 +24,9 @@ from kilnlm_compile.kernels.gpu.matvec import MatVec
 from kilnlm_compile.kernels.gpu.quad_matvec import PackedMatVec, QuadMatVec
 from kilnlm_compile.operators import Bounds
 from kilnlm_compile.targets import cpu, wasm, webgpu
+from kilnlm_compile.targets.gpu_variants import FEW_TOKENS, SHORT_CONTEXT, attention_variants, tiled_product
 from kilnlm_compile.targets.linker import PLATFORMS
 from kilnlm_compile.targets.wgsl import build_kernel
-from kilnlm_compile.targets.wgsl_variants import FEW_TOKENS, SHORT_CONTEXT, attention_variants, tiled_product
 from kilnlm_compile.variants import product_variant
 
 FEW, MANY = (Bounds(FEW_TOKENS, CONTEXT), 3), (Bounds(128, CONTEXT), 71)

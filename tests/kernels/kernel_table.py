@@ -171,7 +171,7 @@ def attention(rig, tokens, *, heads, depth, spread=3):
 
 def quantize_and_attend(rig, tokens, *, heads):
     """Rounding may go either way at a tie, so the cache is judged by what attention makes of it."""
-    placed = rig.place(two_sequences(tokens, 30))
+    placed = rig.place([(30, tokens - 2), (5, 2)])
     cache, values = add_cache(rig, heads, placed)
     x, angles = rig.normal(tokens, heads.queries + 2 * heads.kv, heads.dim), rig.normal(tokens, heads.dim // 2)
     bias, run = rig.normal(*x.shape[1:]), math.gcd(heads.dim, 32)
@@ -182,6 +182,8 @@ def quantize_and_attend(rig, tokens, *, heads):
     queries, out = rig.normal(2, tokens + 1, heads.queries, heads.dim)
     buffers = {"x": x, "bias": bias, "rotations": rotation_table(angles)}
     buffers = {name: rig.buffer(name, array) for name, array in buffers.items()}
+    # The last token has overflowed, which must not spoil the one before it in its page.
+    rig.contents["x"][-1, heads.queries :] = np.nan
     written = rig.buffer("queries", queries)
     rig.ops.launch(QuantizeHeads(RotateAndCache(heads, biased=True)), cache=cache, out=written, **buffers)
     rig.ops.attend(heads, written, cache, rig.buffer("out", out))
@@ -192,7 +194,7 @@ def quantize_and_attend(rig, tokens, *, heads):
     write_slots(values, placed, mixed[:, heads.queries : -heads.kv], x[:, -heads.kv :])
     out[:tokens] = list(attended(heads, queries[:tokens], values, placed))
     rig.expect("queries", queries, EXACT)
-    rig.expect("out", out, INT8)
+    rig.expect("out", out[: tokens - 1], INT8)
     return tokens
 
 

@@ -49,12 +49,12 @@ class QuantizeHeads:
         run, read, peaks = math.gcd(heads.dim, GROUP), head_reader(k, heads, self.eps), k.zeros(k.lanes)
         vectors, x_at = run // k.lanes, k.let((k.block * self.grid[0] + k.group) * (heads.dim // k.lanes))
 
-        with k.spread(heads.dim // run) as part:
-            indices = [k.let(part * vectors + index) for index in range(vectors)]
+        with k.spread(heads.dim // run) as number:
+            indices = [k.let(number * vectors + index) for index in range(vectors)]
             rows = [k.let(k.group * heads.dim + index * k.lanes) for index in indices]
-            heads_now = [self.rotation.rotate(k, k.block, row, read(at)) for row, at in zip(rows, indices, strict=True)]
-            mixed = hadamard(k, [each.rotated for each in heads_now])
-            for row, index, each, value in zip(rows, indices, heads_now, mixed, strict=True):
+            parts = [self.rotation.rotate(k, k.block, row, read(at)) for row, at in zip(rows, indices, strict=True)]
+            mixed = hadamard(k, [each.rotated for each in parts])
+            for row, index, each, value in zip(rows, indices, parts, mixed, strict=True):
                 with k.when(k.group < heads.queries):
                     Store(heads.width).apply(k, k.block, row, value * (heads.query_scale / run))
                 x[x_at + index] = kept = k.let(select(k.group < heads.queries + heads.kv, value, each.plain))
@@ -89,7 +89,7 @@ class QuantizeHeads:
 
 def _signed_bytes(k: Builder, scaled: Expr) -> list[Expr]:
     """A word for each four lanes. A cast rounds towards zero, so the lanes are made positive for it."""
-    codes = k.let(convert("uint32", k.let(scaled + 128.5)))
+    codes = k.let(convert("uint32", k.let(clamp(k.let(scaled), -127.0, 127.0) + 128.5)))
     return [
         k.let(total(lane(codes, first + byte) << unsigned(8 * byte) for byte in range(4)) ^ unsigned(0x80808080))
         for first in range(0, k.lanes, 4)

@@ -19,7 +19,7 @@ from kilnlm_compile.kernels.sampler import Sample
 from kilnlm_compile.kernels.state import MAX_OUTPUTS, Heads, State
 from kilnlm_compile.operators import Bounds, Operators
 from kilnlm_compile.spec import Spec
-from kilnlm_compile.targets.wgsl_variants import SHORT_CONTEXT, portable_attention, portable_product
+from kilnlm_compile.targets.gpu_variants import SHORT_CONTEXT, portable_attention, portable_product
 from kilnlm_compile.variants import Product, Variant, attention_variant, product_variant
 from kilnlm_compile.weights import Weights
 

@@ -8,9 +8,9 @@ from kilnlm_compile.kernels.gpu.builder import GpuBuilder
 from kilnlm_compile.kernels.state import MAX_OUTPUTS, Heads
 from kilnlm_compile.operators import Bounds, Operators
 from kilnlm_compile.spec import Spec
-from kilnlm_compile.targets import wgsl_variants
+from kilnlm_compile.targets import gpu_variants
+from kilnlm_compile.targets.gpu_variants import FEW_TOKENS, SHORT_CONTEXT, SOME_TOKENS
 from kilnlm_compile.targets.wgsl import build_kernel, with_relative_names
-from kilnlm_compile.targets.wgsl_variants import FEW_TOKENS, SHORT_CONTEXT, SOME_TOKENS
 from kilnlm_compile.variants import Product, Variant
 from kilnlm_compile.weights import Weights
 
@@ -31,10 +31,10 @@ class WebGpuOperators(Operators):
         return Kernel(template, bindings, first_row)
 
     def product_variants(self, work: Product) -> list[Variant]:
-        return wgsl_variants.product_variants(self.target, work, self.bounds.rows)
+        return gpu_variants.product_variants(self.target, work, self.bounds.rows)
 
     def attention_variants(self, heads: Heads) -> list[Variant]:
-        return wgsl_variants.attention_variants(self.target, heads, self.bounds)
+        return gpu_variants.attention_variants(self.target, heads, self.bounds)
 
 
 def build(spec: Spec, weights: Weights, context: int, name: str = "webgpu") -> plan.Plan:

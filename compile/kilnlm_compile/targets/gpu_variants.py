@@ -1,11 +1,15 @@
-"""The variants of each operator in WGSL. Their shapes come from `benchmarks/sweep.py`'s results on an H100."""
+"""The variants of each operator in WGSL, of which CUDA has the portable ones too.
+
+Their shapes come from `benchmarks/sweep.py`'s results on an H100.
+"""
 
 from collections.abc import Iterator
 from functools import partial
 
 from kilnlm.plan import F16, LARGE_WORKGROUPS, PACKED_DOT, SUBGROUPS
 from kilnlm_compile.kernels.builder import Template
-from kilnlm_compile.kernels.gpu.attention import DecodeAttention, PrefillAttention
+from kilnlm_compile.kernels.gpu.attention import DecodeAttention
+from kilnlm_compile.kernels.gpu.block_attention import PrefillAttention
 from kilnlm_compile.kernels.gpu.matmul import MatMul
 from kilnlm_compile.kernels.gpu.matvec import MatVec
 from kilnlm_compile.kernels.gpu.packed_matmul import Pack, PackedMatMul
