@@ -242,6 +242,7 @@ PRODUCTS = {
     "f16 residual": partial(product, format=F16, rows=32, columns=160, then=Residual(32)),
     "f16 qkv split": partial(product, format=F16, columns=64, split=True, **qkv(Heads(4, 2, 16))),
 }
+BYTE_HEADS = Heads(6, 2, 48, score_cap=3.0, window=300, quantized=True)
 ATTENTIONS = {
     "groups of 3": partial(attention, heads=Heads(6, 2, 64), depth=700),
     "first token, heads of 96": partial(attention, heads=Heads(2, 2, 96), depth=0),
@@ -249,7 +250,7 @@ ATTENTIONS = {
     "group of 7, heads of 16": partial(attention, heads=Heads(7, 1, 16), depth=127),
     "window and cap": partial(attention, heads=Heads(2, 1, 32, score_cap=3.0, window=300), depth=640),
     "heads of 256": partial(attention, heads=Heads(2, 1, 256), depth=33),
-    "q8, window and cap": partial(attention, heads=Heads(6, 2, 64, None, 3.0, 300, quantized=True), depth=640),
+    "q8, window and cap": partial(attention, heads=BYTE_HEADS, depth=640),
 }
 # Of what only the CPU's kernels do: sums in 16 bits, and a softmax whose top lags behind its scores.
 CPU_ONLY = {
@@ -262,7 +263,7 @@ OTHERS = {
     "embed q3": partial(embedding, format=Q3, rows=17, columns=32),
     "embed q8": partial(embedding, format=Q8, rows=17, columns=64, rotated=True),
     "embed f16": partial(embedding, format=F16, rows=17, columns=32),
-    "quantize heads of 48": partial(quantize_and_attend, heads=Heads(2, 2, 48, quantized=True)),
+    "quantize heads of 48": partial(quantize_and_attend, heads=BYTE_HEADS),
     "rotations": partial(rotations, dim=80),
     **SAMPLING,
 }

@@ -5,6 +5,7 @@ import platform
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from kernel_runner import check, lacking, runs_here
 from kilnlm.devices.native import this_platform
 from kilnlm_compile.graph import Kernel
 from kilnlm_compile.kernels.cpu.attention import Attention
-from kilnlm_compile.kernels.cpu.isa import AVX2, ISAS
+from kilnlm_compile.kernels.cpu.isa import AVX2, AVX512_VNNI, ISAS
 from kilnlm_compile.kernels.state import Heads
 from kilnlm_compile.pipeline import compile_model
 from kilnlm_compile.targets.cpu import build_library
@@ -76,11 +77,12 @@ def test_the_pool_links_in_each_platforms_format(name):
     assert build_library({}, isa, PLATFORMS[name])[1].startswith(MAGIC[PLATFORMS[name].system])
 
 
-def test_attention_needs_no_stack_probe_on_windows():
-    forms = {"whole": Attention(Heads(32, 32, 96), 16, shared=True), "split": Attention(Heads(4, 1, 256), split=True)}
-    forms["bytes"] = Attention(Heads(12, 2, 256, quantized=True), 16, shared=True)
+@pytest.mark.parametrize(("isa", "quantized"), [(AVX2, False), (AVX512_VNNI, True)], ids=["f16", "q8"])
+def test_attention_needs_no_stack_probe_on_windows(isa, quantized):
+    heads = partial(Heads, quantized=quantized)
+    forms = {"whole": Attention(heads(32, 32, 96), 32, shared=True), "split": Attention(heads(4, 1, 256), split=True)}
     kernels = {name: Kernel(template, ("cache", "out", "queries", "state")) for name, template in forms.items()}
-    assert build_library(kernels, AVX2, PLATFORMS["windows-x86_64"])[1].startswith(MAGIC["windows"])
+    assert build_library(kernels, isa, PLATFORMS["windows-x86_64"])[1].startswith(MAGIC["windows"])
 
 
 @pytest.mark.thorough

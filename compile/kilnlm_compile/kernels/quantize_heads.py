@@ -16,14 +16,16 @@ from kilnlm_compile.kernels.vectors import (
     convert,
     greatest,
     lane,
+    least,
     select,
+    splat,
     total,
     unsigned,
     vector_type,
 )
 
-# The bits of 2 ** -64 and 2 ** 64.
-PEAK_BITS = 63 << 23, 191 << 23
+# The bits of 2 ** -64 and 2 ** 64. Magnitudes order as their bits do, with NaN above all.
+LEAST_PEAK, MOST_PEAK = 63 << 23, 191 << 23
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ class QuantizeHeads:
 
     def emit(self, k: Builder) -> None:
         heads, x = self.rotation.heads, k.buffer("x", vector_type("float32", k.lanes))
-        run, read, peaks = math.gcd(heads.dim, GROUP), head_reader(k, heads, self.eps), k.zeros(k.lanes)
+        run, read = math.gcd(heads.dim, GROUP), head_reader(k, heads, self.eps)
+        peaks = k.cell(splat(unsigned(LEAST_PEAK), k.lanes))
         vectors, x_at = run // k.lanes, k.let((k.block * self.grid[0] + k.group) * (heads.dim // k.lanes))
 
         with k.spread(heads.dim // run) as number:
@@ -58,11 +61,10 @@ class QuantizeHeads:
                 with k.when(k.group < heads.queries):
                     Store(heads.width).apply(k, k.block, row, value * (heads.query_scale / run))
                 x[x_at + index] = kept = k.let(select(k.group < heads.queries + heads.kv, value, each.plain))
-                peaks.value = greatest(peaks.value, greatest(kept, 0.0 - kept))
+                peaks.value = greatest(peaks.value, bitcast("uint32", kept) & unsigned(0x7FFFFFFF))
 
         # Attention multiplies a stale slot's scale by zero, so not even a NaN may give one that is not finite.
-        (peak,) = k.reduce((greatest, peaks.value))
-        peak = k.let(bitcast("float32", clamp(bitcast("int32", peak), *PEAK_BITS)))
+        (peak,) = k.reduce((greatest, k.let(bitcast("float32", k.let(least(peaks.value, unsigned(MOST_PEAK)))))))
         with k.when(k.group >= heads.queries):
             self._store(k, x_at, peak, run)
 
