@@ -1,15 +1,16 @@
 """Counts the bytes of weights and cache that launches have to read. Activations are left out."""
 
 from collections.abc import Iterable, Sequence
+from itertools import filterfalse
 
-from kilnlm.plan import Launch, Plan
+from kilnlm.plan import Launch, Plan, is_lookup
 
 
 def bytes_read(plan: Plan, launches: Iterable[Launch], lengths: Sequence[int]) -> int:
     """For one step, whose sequences have these lengths at its end."""
     total, limits = 0, plan["state"]
     # A lookup binds the whole table, and reads a row.
-    for launch in (launch for launch in launches if not launch["kernel"].startswith("embed")):
+    for launch in filterfalse(is_lookup, launches):
         for name, written in zip(launch["buffers"], plan["kernels"][launch["kernel"]]["writes"], strict=True):
             buffer = plan["buffers"][name]
             if buffer["tensors"]:
