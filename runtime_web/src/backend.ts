@@ -34,8 +34,8 @@ export interface BackendEvents extends LoadEvents {
   items(stream: number, items: unknown[]): void;
 }
 
-/** Items that come quicker than a screen can show them share a message, since each message wakes the page's thread. */
-const FRAME_MS = 16;
+/** Items that come within two frames share a message, since each message wakes the page's thread. */
+const HOLD_MS = 32;
 
 interface Stream {
   chunks: AsyncGenerator<unknown>;
@@ -161,7 +161,7 @@ export class Backend {
         const { done, value } = await stream.chunks.next();
         if (done) return false;
         held.push(value);
-        if (performance.now() >= stream.sentAt + FRAME_MS) flush();
+        if (performance.now() >= stream.sentAt + HOLD_MS) flush();
       }
       return true;
     } finally {

@@ -1,6 +1,6 @@
 /** Builds a JavaScript tokenizer that agrees with Python's `tokenizers` where the two differ by default. */
 
-import { BPE, ByteFallbackDecoder, SequenceDecoder, Tokenizer } from "@huggingface/tokenizers";
+import { BPE, ByteFallbackDecoder, ByteLevelDecoder, SequenceDecoder, Tokenizer } from "@huggingface/tokenizers";
 
 export type Library = Tokenizer;
 
@@ -27,6 +27,11 @@ export function createLibrary(description: object): Library {
     if (step instanceof ByteFallbackDecoder) Object.assign(step, { text_decoder: { decode: decodeByteRun } });
   }
   return library;
+}
+
+/** Whether a token's bytes are the same whatever is around it. */
+export function decodesByBytes({ decoder }: Library): boolean {
+  return decoder instanceof ByteLevelDecoder && !decoder.end_of_word_suffix;
 }
 
 /** The library would split each merge and key it by its JSON, which takes most of the time of its start. */

@@ -4,7 +4,6 @@ import type { Tokenizer } from "./tokenizer.ts";
 
 // A character is at most four bytes, so it reaches back at most four tokens.
 const CONTEXT_TOKENS = 4;
-const LAST_REPLACEMENT = /\ufffd$/;
 
 /** Decodes each token behind the few before it, so that the cost of a token does not grow with the text. */
 export class TextStream {
@@ -13,6 +12,8 @@ export class TextStream {
   #ids: number[];
   /** How much of their text has been given out. */
   #sent: number;
+  /** Whether that is all of it. */
+  #whole = true;
 
   constructor(tokenizer: Tokenizer, after: number[] = []) {
     this.#tokenizer = tokenizer;
@@ -23,7 +24,13 @@ export class TextStream {
   /** The text that this token settles, which may be none. */
   push(id: number): string {
     if (!this.#tokenizer.hasText(id)) return "";
+    const plain = this.#whole && this.#tokenizer.plainText(id);
+    if (plain) {
+      [this.#ids, this.#sent] = [[], 0];
+      return plain;
+    }
     this.#ids.push(id);
+    this.#whole = false;
     // One bad byte turns a whole run of fallback bytes into U+FFFD, so a run is settled only by its end.
     if (this.#tokenizer.isFallbackByte(id)) return "";
     const text = this.#settled().slice(this.#sent);
@@ -43,7 +50,9 @@ export class TextStream {
 
   /** A last U+FFFD may be a character whose other bytes are still to come. */
   #settled(): string {
-    return this.#tokenizer.decode(this.#ids).replace(LAST_REPLACEMENT, "");
+    const text = this.#tokenizer.decode(this.#ids);
+    this.#whole = !text.endsWith("\ufffd");
+    return this.#whole ? text : text.slice(0, -1);
   }
 }
 

@@ -1,13 +1,14 @@
 /** Text to token ids and back. */
 
 import { ContextLengthError, KilnError } from "../errors.ts";
-import { createLibrary, type Library } from "./library.ts";
+import { createLibrary, decodesByBytes, type Library } from "./library.ts";
 
 // Far more than real text has, so that a text over the limit can be refused without the time to encode it.
 const MAX_CHARACTERS_PER_TOKEN = 32;
 // Text this short is quick to encode, and earns an error that counts its tokens.
 const SHORT_TEXT = 1 << 15;
 const BYTE_TOKEN = /^<0x[0-9A-Fa-f]{2}>$/;
+const ASCII_AND_SPACES = /^[!-~Ġ]+$/;
 
 export class Tokenizer {
   readonly library: Library;
@@ -49,6 +50,12 @@ export class Tokenizer {
   /** The text of ids for which `hasText` holds. */
   decode(tokenIds: number[]): string {
     return tokenIds.length === 0 ? "" : this.library.decode(tokenIds);
+  }
+
+  /** The text of a token that needs no decoder, as most of a byte-level vocabulary's do not. */
+  plainText(id: number): string | undefined {
+    const name = this.name(id);
+    return decodesByBytes(this.library) && ASCII_AND_SPACES.test(name) ? name.replaceAll("Ġ", " ") : undefined;
   }
 
   /** False for a special token, and for the spare ids with which models pad their vocabulary. */
