@@ -30,15 +30,14 @@ def survey(page, serve, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("name", ["mistral"])
+@pytest.mark.parametrize("name", ["mistral", "qwen3", "gemma3_text"])
 def test_wasm_gives_the_logits_of_the_cpu(survey, name):
     artifact, results = survey(name, "wasm", SETTINGS)
     assert_matches_cpu(results, artifact, PROMPT)
 
 
-@pytest.mark.parametrize("device", ["wasm", "webgpu"])
-def test_a_family_with_head_norms_comes_close_to_them(survey, device):
-    artifact, (result,) = survey("qwen3", device, [{"device": device}])
+def test_webgpu_comes_close_to_them(survey):
+    artifact, (result,) = survey("qwen3", "webgpu", [{"device": "webgpu"}])
     with kilnlm.load(artifact, device="cpu", threads=1) as model:
         expected = model.logits(PROMPT)[::EVERY]
     assert np.linalg.norm(result["logits"] - expected) < 0.03 * np.linalg.norm(expected)

@@ -63,11 +63,14 @@ def norm_factor(squares: Expr, count: int, eps: float) -> Expr:
 
 def row_norm_factor(k: Builder, start: Expr, width: int, eps: float) -> Expr:
     """For the row of `x` that starts at that vector. The group's threads share the work, and all get the result."""
-    squares = k.zeros(k.lanes)
-    with k.spread(width // k.lanes) as index:
-        value = k.let(k.buffer("x", vector_type("float32", k.lanes))[start + index])
-        squares.value += value * value
-    return k.let(norm_factor(k.reduce((add, squares.value))[0], width, eps))
+    # Every processor keeps the same sixteen sums, and so gets the same bits.
+    squares = [k.zeros(k.lanes) for _ in range(16 // k.lanes if k.threads == 1 else 1)]
+    with k.spread(width // (len(squares) * k.lanes)) as index:
+        for offset, cell in enumerate(squares):
+            value = k.let(k.buffer("x", vector_type("float32", k.lanes))[start + index * len(squares) + offset])
+            cell.value += value * value
+    sums = join([cell.value for cell in squares]) if squares[1:] else squares[0].value
+    return k.let(norm_factor(k.reduce((add, sums))[0], width, eps))
 
 
 def hadamard(k: Builder, vectors: Sequence[Expr]) -> list[Expr]:

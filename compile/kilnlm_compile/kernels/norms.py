@@ -64,4 +64,5 @@ class NormalizeAndAdd:
         start = k.let(k.block * (self.width // k.lanes))
         factor = row_norm_factor(k, start, self.width, self.eps)
         with k.spread(self.width // k.lanes) as index:
-            Residual(self.width).apply(k, k.block, index * k.lanes, k.let(x[start + index] * factor * gain[index]))
+            # The last product is left beside the sum, so that every processor fuses the two.
+            Residual(self.width).apply(k, k.block, index * k.lanes, k.let(x[start + index] * factor) * gain[index])
