@@ -119,6 +119,19 @@ def test_the_page_shows_what_was_measured_and_keeps_its_prose(tmp_path):
     assert len(ElementTree.parse(page.with_suffix(".svg")).findall("{*}circle")) == 3
 
 
+def test_llama_cpp_gets_its_better_setting_on_each_model():
+    script = """if True:
+        import models, rows
+        rows.program, models.gguf, models.trial_gguf, known = str, lambda name, kind: name, str, {}
+        rows.LlamaCpp.speed = lambda self, work, setting: (self.gguf == "1B") == (setting == "on")
+        for name in "1B", "phi3":
+            print(*rows.Bench(name, 1, 1, 1, 1, 1, known).llama_timer(rows.DEEP))
+    """
+    peers = Path(__file__).parents[1] / "benchmarks" / "peers"
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=peers, text=True)
+    assert printed.splitlines() == ["llama.cpp, flash attention on", "llama.cpp, flash attention off"]
+
+
 def test_each_product_is_timed_beside_the_stock_schedule(tiny_artifact, capsys):
     assert main(["bench", str(tiny_artifact), *SMALL, "--dlight"]) == 0
     _, *rows = capsys.readouterr().out.splitlines()

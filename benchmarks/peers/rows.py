@@ -39,7 +39,7 @@ class Bench:
     """What every length is divided by."""
     bandwidth: float
     flash_attention: dict[str, str]
-    """llama.cpp's better setting for each kind of work, as far as it is known."""
+    """llama.cpp's better setting for each model and kind of work, as far as it is known."""
 
     def load(self, speculate=False, draft=None):
         return kilnlm.load(models.artifact(self.name), "cpu", self.threads, speculate=speculate, draft=draft)
@@ -57,7 +57,7 @@ class Bench:
         """Both of its settings where rounds are short, and otherwise the winner of a trial."""
         if self.name in models.HUB_IDS and work.prompt_tokens < 512:
             return self.llama().timers(work)
-        if (kind := str(work)) not in self.flash_attention:
+        if (kind := f"{self.name}, {work}") not in self.flash_attention:
             short = replace(self.llama(), gguf=models.trial_gguf(self.name))
             rivals = {each: partial(short.speed, work, each) for each in FLASH_ATTENTION["f16"]}
             speeds = take_turns(rivals, self.rounds, TRIAL_SECONDS)
@@ -122,7 +122,8 @@ def quotation(bench):
             print(f"{bench.name} did not quote the passage, so that row is left out: {reply.text!r}", file=sys.stderr)
             return
         ours = {"kilnlm": decode_timer(model, [prompt], greedy(tokens))}
-        samples = bench.turns(ours | bench.llama_timer(Work(len(prompt), tokens)))
+        plain = bench.llama_timer(Work(len(prompt), tokens))
+        samples = bench.turns(ours | {f"{name}, no speculation": run for name, run in plain.items()})
     yield row(f"speculate {tokens} of a quotation", samples)
 
 
