@@ -197,6 +197,18 @@ def test_old_turns_go_seldom_and_the_rest_fits():
     assert "the limit is 4096" in found[62]["error"]
 
 
+def test_fitting_a_turn_encodes_as_much_however_long_the_conversation_is(monkeypatch):
+    template, lengths, totals = template_of(job(BUILT_IN["chatml"], [])), [], []
+    monkeypatch.setattr(template._tokenizer, "check", lambda text: lengths.append(len(text)))
+    for turns in 60, 600:
+        messages = chat(*(f"Fire {1000 + index}." for index in range(2 * turns + 1)))
+        template.fit(messages[:-2], 400)
+        lengths.clear()
+        assert template.fit(messages, 400)[-1] == messages[-1]
+        totals.append(sum(lengths))
+    assert 0 < totals[1] < 2 * totals[0]
+
+
 def test_dates_are_written_as_python_writes_them():
     pattern, before = "%a %A %d %b %B %m %Y %H %%", datetime.now()
     ((text,),) = in_node([job(f"{{{{ strftime_now('{pattern}') }}}}", [["render", chat("")]])])

@@ -34,6 +34,8 @@ class ChatTemplate:
         self._controls = controls = Controls(tokenizer, usual)
         self._compiled = cache(lambda name: compile_template(sources[name], special_tokens, controls.trust))
         self._keeps_system = cache(self._probe_system)
+        # Of the conversation that was last fitted, so that a turn encodes only what is new and what it keeps.
+        self._sizes: dict[str, int] = {}
         self.family = probes.family_of(usual)
 
     @property
@@ -84,24 +86,36 @@ class ChatTemplate:
                 return len(turns) <= MAX_MESSAGES and len(self._ids(turns, tools, variables)) <= room
             return False
 
-        if fits(checked):
+        cuts, start, total = self._cuts(checked, room, tools)
+        if total <= room and fits(checked):
             return list(messages)
-        fixed = self._size(checked[0]["content"] if system[0] else "", map_strings(tools, str, "tools"))
-        cuts, start, since_cut = [], 0, 0
-        for index, turn in enumerate(checked):
-            if turn["role"] == "user":
-                start = index
-                if since_cut > (room - fixed) / 2:
-                    cuts.append(index)
-                    since_cut = 0
-            since_cut += 0 if system[index] else self._size(turn["content"], turn.get("tool_calls"))
         while cuts and fits(kept(cuts[-1], checked)):
             start = cuts.pop()
         return kept(start, messages)
 
-    def _size(self, content: str, data: Tools) -> int:
+    def _cuts(self, turns: list[Message], room: float, tools: Tools) -> tuple[list[int], int, int]:
+        """Where a conversation may start, where its last turn does, and about how many tokens it has."""
+        known, sizes = self._sizes, dict[str, int]()
+
+        def size(content: str, data: Tools) -> int:
+            text = content + (json.dumps(data, ensure_ascii=False, separators=(",", ":")) if data else "")
+            sizes[text] = known.get(text) or self._size(text)
+            return sizes[text]
+
+        fixed = size(turns[0]["content"] if turns[0]["role"] == "system" else "", map_strings(tools, str, "tools"))
+        cuts, last, total, at_cut = [0], 0, fixed, fixed
+        for index, turn in enumerate(turns):
+            if turn["role"] == "user":
+                last = index
+                if total - at_cut > (room - fixed) / 2:
+                    cuts.append(index)
+                    at_cut = total
+            total += 0 if turn["role"] == "system" else size(turn["content"], turn.get("tool_calls"))
+        self._sizes = sizes
+        return cuts, last, total
+
+    def _size(self, text: str) -> int:
         """About how many tokens a message takes."""
-        text = content + (json.dumps(data, ensure_ascii=False, separators=(",", ":")) if data else "")
         self._tokenizer.check(text := text[: self._tokenizer.max_characters])
         return len(encode_text(self._tokenizer.library, text)) + _FRAME_TOKENS
 
