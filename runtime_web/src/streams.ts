@@ -3,11 +3,15 @@
 import type { Connection } from "./connection.ts";
 import { droppable } from "./promises.ts";
 
+/** A slow reader asks for no items this often, since a stream that asks nothing for long must give way to others. */
+const REMINDER_MS = 50;
+
 /** What has come for one stream. */
 class Inbox {
   readonly items: unknown[] = [];
   /** Settled once nothing more will come, and rejected if the stream failed. */
   end?: Promise<unknown>;
+  askedAt = 0;
   wake = () => {};
 
   constructor(readonly signal?: AbortSignal) {}
@@ -48,7 +52,7 @@ export class Streams {
       for (let asked = 0; ; ) {
         inbox.signal?.throwIfAborted();
         check();
-        if (asked < this.batch && !inbox.end) asked += this.#ask(stream, inbox);
+        if (!inbox.end) asked += this.#ask(stream, inbox, asked < this.batch ? this.batch : 0);
         if (inbox.items.length) {
           asked--;
           yield inbox.items.shift() as T;
@@ -60,14 +64,17 @@ export class Streams {
     }
   }
 
-  #ask(stream: number, inbox: Inbox): number {
-    const pulled = this.call("pull", stream, this.batch);
+  #ask(stream: number, inbox: Inbox, count: number): number {
+    // With fewer items than that in hand, a call is still under way.
+    if (!count && (inbox.items.length < this.batch || Date.now() < inbox.askedAt + REMINDER_MS)) return 0;
+    inbox.askedAt = Date.now();
+    const pulled = this.call("pull", stream, count);
     const end = () => {
       inbox.end ??= pulled;
       inbox.wake();
     };
     pulled.then((more) => more || end(), end);
-    return this.batch;
+    return count;
   }
 
   #close(stream: number): void {

@@ -3,6 +3,7 @@ import { test } from "node:test";
 import { setImmediate as turn } from "node:timers/promises";
 import { setFlagsFromString } from "node:v8";
 import { runInNewContext } from "node:vm";
+import { Floor } from "../src/floor.ts";
 import { Streams } from "../src/streams.ts";
 import { collect, seeded } from "./scripted.ts";
 
@@ -47,6 +48,30 @@ test("items come in order and ahead of a failure, and few are asked for early", 
     assert.equal(await readAll().catch((error) => error), failure);
     assert.deepEqual([seen, [...backend.closed]], [length, [1]]);
   }
+});
+
+test("a reader that is slow but steady keeps the floor, and one that stops loses it", async (t) => {
+  t.mock.timers.enable({ apis: ["setTimeout", "Date"] });
+  const [floor, served] = [new Floor(), new Set<number>()];
+  const pull = (_method: string, stream: number, count = 0) =>
+    floor.run(stream, async () => {
+      served.add(stream);
+      streams.deliver(stream, Array(count).fill(0));
+      return true;
+    });
+  const streams = new Streams(pull as never, 8);
+  const [slow, waiting] = [1, 2].map((stream) => streams.read(stream, undefined, () => {}));
+  await slow.next();
+  const first = waiting.next();
+  for (let read = 0; read < 40; read++) {
+    await turn();
+    t.mock.timers.tick(read < 20 ? 50 : 200);
+    await slow.next();
+  }
+  assert.deepEqual([...served], [1]);
+  await turn();
+  t.mock.timers.tick(250);
+  assert.equal((await first).value, 0);
 });
 
 test("a stream that is dropped is closed, whether or not it was begun, and one that is held is not", async () => {
