@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 from emulated_driver import EmulatedDriver, Emulator
+from safetensors.numpy import load_file, save_file
 
 import kilnlm
 from checkpoints import make_checkpoint
@@ -69,6 +70,19 @@ def test_logits_match_in_prefill_and_decoding(checkpoint, artifact, name, device
         assert error(model.logits(IDS), expected) < TOLERANCE
         for end in 599, 600, 590, 50, 51:
             assert error(logits_after(model, IDS[:end]), expected[end - 1]) < 2 * TOLERANCE
+
+
+@thorough
+@pytest.mark.parametrize("device", ["cpu", "webgpu"])
+def test_a_large_key_bias_in_slow_pairs_costs_no_accuracy(tmp_path, device):
+    config = {"head_dim": 64, "rope_theta": 1e6, "max_position_embeddings": POSITIONS}
+    folder = make_checkpoint(tmp_path / "checkpoint", model_type="qwen2", **config)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.layers.0.self_attn.k_proj.bias"].reshape(-1, 64)[:, [29, 30, 62, 63]] += [130, -90, 50, -120]
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    compiled = compile_model(folder, tmp_path / "out", quant="f16", kv_cache="q8", targets=[device])
+    with kilnlm.load(compiled.folder, device=device) as model:
+        assert error(model.logits(IDS), logits_of(reference_model(folder), IDS)) < TOLERANCE
 
 
 @thorough

@@ -31,7 +31,7 @@ class Operators(ABC):
     """The largest weight buffer. A matrix beyond it takes several launches."""
     target = "the CPU"
     max_cache_bytes = 2**32
-    """Of one layer. Kernels count its halves in 31 bits."""
+    """Of one layer."""
     key_run: int | None = None
     """The builder's, for a target whose variants are checked and chosen on the device. Others use their first."""
 

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from kilnlm_compile.formats import GROUP
 from kilnlm_compile.kernels.builder import Builder
-from kilnlm_compile.kernels.epilogues import RotateAndCache, Store
+from kilnlm_compile.kernels.epilogues import HeadPart, RotateAndCache, Store
 from kilnlm_compile.kernels.linear import hadamard
 from kilnlm_compile.kernels.norms import head_reader
 from kilnlm_compile.kernels.state import PAGE, SCALE_BYTES, State
 from kilnlm_compile.kernels.vectors import (
     Expr,
+    all_of,
     bitcast,
     clamp,
     convert,
@@ -56,7 +57,7 @@ class QuantizeHeads:
             indices = [k.let(number * vectors + index) for index in range(vectors)]
             rows = [k.let(k.group * heads.dim + index * k.lanes) for index in indices]
             parts = [self.rotation.rotate(k, k.block, row, read(at)) for row, at in zip(rows, indices, strict=True)]
-            mixed = hadamard(k, [each.rotated for each in parts])
+            mixed = hadamard(k, [self._centred(k, row, each) for row, each in zip(rows, parts, strict=True)])
             for row, index, each, value in zip(rows, indices, parts, mixed, strict=True):
                 with k.when(k.group < heads.queries):
                     Store(heads.width).apply(k, k.block, row, value * (heads.query_scale / run))
@@ -67,6 +68,19 @@ class QuantizeHeads:
         (peak,) = k.reduce((greatest, k.let(bitcast("float32", k.let(least(peaks.value, unsigned(MOST_PEAK)))))))
         with k.when(k.group >= heads.queries):
             self._store(k, x_at, peak, run)
+
+    def _centred(self, k: Builder, row: Expr, part: HeadPart) -> Expr:
+        """Takes a key's bias off again in the slower half of its pairs, where it barely turns and can dwarf the rest.
+
+        That moves all of a query's scores alike, which only a cap would notice.
+        """
+        heads = self.rotation.heads
+        if not self.rotation.biased or heads.score_cap:
+            return part.rotated
+        bias = k.let(k.buffer("bias", vector_type("float32", k.lanes))[row // k.lanes])
+        # Whole vectors of any width, so that all processors agree.
+        slow = all_of(k.group >= heads.queries, part.dim >= heads.dim // 32 * 16)
+        return k.let(part.rotated - select(slow, bias, 0.0))
 
     def _store(self, k: Builder, x_at: Expr, peak: Expr, run: int) -> None:
         """Each thread reads back the runs that it wrote."""
