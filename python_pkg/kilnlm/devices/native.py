@@ -19,7 +19,7 @@ LAUNCH_WORDS = LAUNCH_BUFFERS + MAX_BINDINGS
 
 # So is the control block. Words that are written at different times lie 128 bytes apart.
 THREADS, YIELD = range(2)
-UNCLAIMED, LAUNCH, SIZE, FIRST, END = range(16, 21)
+UNCLAIMED, LAUNCH, TASKS, FIRST, UNITS = range(16, 21)
 UNFINISHED, RUNNING = range(32, 34)
 CONTROL_WORDS = 48
 

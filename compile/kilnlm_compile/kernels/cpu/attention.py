@@ -5,6 +5,8 @@ Every form does just that, whether or not it gives the parts to different thread
 """
 
 from dataclasses import dataclass
+from itertools import count
+from math import gcd
 
 from tvm import tirx
 
@@ -14,9 +16,21 @@ from kilnlm_compile.kernels.cpu.byte_product import BytePageProduct
 from kilnlm_compile.kernels.cpu.page_product import PageProduct
 from kilnlm_compile.kernels.cpu.softmax import Softmax, Totals, copy_row
 from kilnlm_compile.kernels.state import PAGE, Heads, State
-from kilnlm_compile.kernels.vectors import Expr, bitcast, ceil_div, clamp, greatest, join, least, select, split_index
+from kilnlm_compile.kernels.vectors import (
+    Expr,
+    bitcast,
+    ceil_div,
+    clamp,
+    convert,
+    greatest,
+    join,
+    least,
+    select,
+    split_index,
+)
 
 PARTS, DEALT = 8, 4
+GOLDEN_SECTION = 0.382
 
 
 @dataclass(frozen=True)
@@ -42,7 +56,7 @@ class Attention:
         return self.heads.kv * (PARTS if self.split else 1) * self.tokens, self.tokens
 
     def emit(self, k: CpuBuilder) -> None:
-        state, (unit, offset) = State(k), map(k.let, split_index(k.group, self.tokens))
+        state, (unit, offset) = State(k), map(k.let, split_index(self._group(k), self.tokens))
         first = k.let(k.block * self.tokens + offset)
         if self.tokens == 1:
             self._emit_run(k, unit, first, first + 1, 1)
@@ -58,13 +72,22 @@ class Attention:
             with k.when(not self.shared or end.value > first + 1):
                 self._emit_run(k, unit, first, end.value, self.tokens)
 
+    def _group(self, k: CpuBuilder) -> Expr:
+        """Of a few tokens' units, those with work lie in clumps. A stride spreads them over the threads' tasks."""
+        if not self.split or self.tokens == 1:
+            return k.group
+        groups = self.grid[0]
+        stride = next(each for each in count(round(groups * GOLDEN_SECTION)) if gcd(each, groups) == 1)
+        return k.let(convert("int32", tirx.truncmod(convert("int64", k.group) * stride, groups)))
+
     def _emit_run(self, k: CpuBuilder, unit: Expr, first: Expr, end: Expr, most_tokens: int) -> None:
         kv_head, part = map(k.let, split_index(unit, PARTS if self.split else 1))
-        run = _Run(k, self.heads, kv_head, first, end, most_tokens)
-        if self.split:
-            run.store_part(part)
-        else:
-            run.store_whole()
+        with k.when(not self.split or part < _parts_for(State(k).position(end - 1) + 1)):
+            run = _Run(k, self.heads, kv_head, first, end, most_tokens)
+            if self.split:
+                run.store_part(part)
+            else:
+                run.store_whole()
 
 
 class _Run:
@@ -89,12 +112,11 @@ class _Run:
 
     def store_part(self, part: Expr) -> None:
         k, dim, out = self._k, self._heads.dim, self._k.memory("out", "float32")
-        with k.when(part < self._parts):
-            self._attend(part)
-            with k.loop(self._rows) as row:
-                record = k.let(MergeParts(self._heads).record_at(*self._locate(row), part))
-                copy_row(k, self._softmax.sums, row * dim, out, record, dim)
-                out.store(record + dim, join(self._softmax.summary(row)))
+        self._attend(part)
+        with k.loop(self._rows) as row:
+            record = k.let(MergeParts(self._heads).record_at(*self._locate(row), part))
+            copy_row(k, self._softmax.sums, row * dim, out, record, dim)
+            out.store(record + dim, join(self._softmax.summary(row)))
 
     def store_whole(self) -> None:
         k, heads, totals = self._k, self._heads, Totals(self._k, self._capacity, self._heads.dim)

@@ -103,7 +103,7 @@ class CpuBuilder(Builder):
         start = self._scratch_used
         self._scratch_used += -(-floats * 4 // CACHE_LINE) * CACHE_LINE // 4
         if self._scratch_used * 4 > SCRATCH_BYTES:
-            raise KilnError("This model has too many query heads for each KV head: the CPU kernels cannot hold them.")
+            raise KilnError("This model's rows, or its groups of query heads, are too large for the CPU's kernels.")
         return self.memory_type(self, self._scratch, start=start)
 
     def opaque(self, value: int) -> Expr:

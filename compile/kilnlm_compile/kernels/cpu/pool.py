@@ -14,7 +14,7 @@ from kilnlm_compile.kernels.builder import Cell
 from kilnlm_compile.kernels.cpu.builder import CpuBuilder
 from kilnlm_compile.kernels.cpu.isa import Isa
 from kilnlm_compile.kernels.cpu.prepare import TOKEN_BLOCK
-from kilnlm_compile.kernels.vectors import Expr, convert, least, select
+from kilnlm_compile.kernels.vectors import Expr, convert, select
 
 # A waiting thread spins this often before it starts to offer its core to others.
 SPINS = 512
@@ -88,10 +88,10 @@ class _Pool(CpuBuilder):
             # A claim that comes too late takes the count below zero, where the next launch overwrites it.
             left = self.add(native.UNCLAIMED, -1)
             with self.when(left > 0):
-                fields = native.LAUNCH, native.SIZE, native.FIRST, native.END
-                launch, size, first, end = (self.load(self.control, field) for field in fields)
+                fields = native.LAUNCH, native.TASKS, native.FIRST, native.UNITS
+                launch, tasks, first, units = (self.load(self.control, field) for field in fields)
                 # Tasks go out last first: in causal attention those are the longest.
-                self.execute(launch, first + (left - 1) * size, least(first + left * size, end))
+                self.execute(launch, *(first + tirx.truncdiv(task * units, tasks) for task in (left - 1, left)))
                 self.add(native.UNFINISHED, -1)
                 idle.value = 0
         with self.when(idle.value > 0):
@@ -113,13 +113,13 @@ def _run(k: _Pool, launches: Expr, count: Expr, rows: Expr, tail: Expr, unread: 
         skipped = select(convert("int64", index) < tail, rows * 0, unread // TOKEN_BLOCK * TOKEN_BLOCK)
         first = k.let(groups * tirx.truncdiv(skipped, per_group))
         units = k.let(groups * tirx.truncdiv(rows + per_group - 1, per_group) - first)
-        size = k.let(tirx.truncdiv(units + wanted - 1, wanted))
         alone = tirx.any(units <= 1, threads == 1)
         with k.when(alone):
             k.execute(launch, first, first + units)
         with k.when(tirx.Not(alone)):
-            tasks = k.let(tirx.truncdiv(units + size - 1, size))
-            fields = {native.LAUNCH: launch, native.SIZE: size, native.FIRST: first, native.END: first + units}
+            # Tasks of one and of two units would be too unlike to come out even.
+            tasks = k.let(select(units < 2 * wanted, units, wanted))
+            fields = {native.LAUNCH: launch, native.TASKS: tasks, native.FIRST: first, native.UNITS: units}
             for field, value in (fields | {native.UNFINISHED: tasks, native.UNCLAIMED: tasks}).items():
                 k.post(field, value)
             idle, unfinished = k.cell(0), k.cell(tasks)
