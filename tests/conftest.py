@@ -8,6 +8,7 @@ import shutil
 import pytest
 
 from checkpoints import make_checkpoint
+from family_cases import FAMILIES, POSITIONS
 
 
 def compile_model(*arguments, **options):
@@ -32,6 +33,18 @@ def tiny_checkpoint(tmp_path_factory):
 def tiny_artifact(tiny_checkpoint, tmp_path_factory):
     """In q4, for the default targets."""
     return compile_model(tiny_checkpoint, tmp_path_factory.mktemp("artifact") / "tiny")
+
+
+@pytest.fixture(scope="module")
+def family_checkpoint(tmp_path_factory):
+    """`family_checkpoint("qwen2")` is a tiny one with that family's features."""
+
+    @functools.cache
+    def make(name):
+        config = FAMILIES[name].config | {"max_position_embeddings": POSITIONS}
+        return make_checkpoint(tmp_path_factory.mktemp(name) / "checkpoint", model_type=name, **config)
+
+    return make
 
 
 @pytest.fixture

@@ -184,7 +184,7 @@ def test_scores_are_the_log_softmax_of_the_logits(model):
 
     ids = list(itertools.islice(itertools.cycle(range(7, 90, 3)), 100))
     expected = torch.tensor(model.logits(ids)).log_softmax(-1)
-    scores = model.score(ids, top=3)
+    scores = model.score(ids, top=np.int64(3))
     np.testing.assert_allclose([score["logprob"] for score in scores], expected[range(99), ids[1:]], atol=1e-4)
     assert [[each["id"] for each in score["top_logprobs"]] for score in scores] == expected[:-1].topk(
         3

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import kilnlm
-from checkpoints import TINY_CONFIG, edit_json, make_checkpoint, save_tokenizer
+from checkpoints import TINY_CONFIG, edit_json, save_tokenizer
 from family_cases import FAMILIES, POSITIONS, SWITCH
 from kilnlm_compile.calibration.forward import observe
 from kilnlm_compile.convert import convert_tensors
@@ -31,16 +31,6 @@ TOLERANCE = 0.003
 EVERY_FEATURE = "phi3", "qwen2", "gemma2", "qwen3"
 
 
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    @functools.cache
-    def make(name):
-        config = FAMILIES[name].config | {"max_position_embeddings": POSITIONS}
-        return make_checkpoint(tmp_path_factory.mktemp(name) / "checkpoint", model_type=name, **config)
-
-    return make
-
-
 def reference_model(folder, config=None):
     # Only eager attention applies Gemma's cap.
     return AutoModelForCausalLM.from_pretrained(folder, config=config, attn_implementation="eager").requires_grad_(
@@ -56,7 +46,7 @@ def converted(folder, format=F16):
     source = locate(str(folder))
     spec = read_spec(source.config)
     weights = describe_weights(spec, format)
-    return map_tensors(source.checkpoint(), spec, weights), spec, weights
+    return map_tensors(source.family_checkpoint(), spec, weights), spec, weights
 
 
 def cases():
@@ -67,11 +57,11 @@ def cases():
 
 
 @pytest.mark.parametrize(("name", "device"), list(cases()))
-def test_logits_match_in_prefill_and_decoding(checkpoint, tmp_path, name, device):
-    reference = reference_model(checkpoint(name))
+def test_logits_match_in_prefill_and_decoding(family_checkpoint, tmp_path, name, device):
+    reference = reference_model(family_checkpoint(name))
     expected = logits_of(reference, IDS)
     close = functools.partial(np.testing.assert_allclose, rtol=0, atol=TOLERANCE * np.abs(expected).max())
-    artifact = compile_model(checkpoint(name), tmp_path / "out", quant="f16", targets=[device])
+    artifact = compile_model(family_checkpoint(name), tmp_path / "out", quant="f16", targets=[device])
     with kilnlm.load(artifact.folder, device=device, portable=True) as model:
         close(model.logits(IDS), expected)
         # Single tokens past the ring's end; a short way back; too far back; and across the switch and back again.
@@ -87,14 +77,16 @@ def test_logits_match_in_prefill_and_decoding(checkpoint, tmp_path, name, device
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_leaving_out_any_feature_would_fail(checkpoint, name):
+def test_leaving_out_any_feature_would_fail(family_checkpoint, name):
     family, ids = FAMILIES[name], IDS[:200]
-    expected, others = logits_of(reference_model(checkpoint(name)), ids), {}
+    expected, others = logits_of(reference_model(family_checkpoint(name)), ids), {}
     for change in family.without:
         values = TINY_CONFIG | family.config | {"max_position_embeddings": POSITIONS} | change
-        others[str(change)] = reference_model(checkpoint(name), AutoConfig.for_model(name, **copy.deepcopy(values)))
+        others[str(change)] = reference_model(
+            family_checkpoint(name), AutoConfig.for_model(name, **copy.deepcopy(values))
+        )
     for suffix, value in family.neutral.items():
-        others[suffix] = reference_model(checkpoint(name))
+        others[suffix] = reference_model(family_checkpoint(name))
         for tensor in (tensor for key, tensor in others[suffix].named_parameters() if key.endswith(suffix)):
             tensor.data = torch.full_like(tensor, value)
     for feature, model in others.items():
@@ -102,14 +94,14 @@ def test_leaving_out_any_feature_would_fail(checkpoint, name):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_calibration_runs_the_same_model(checkpoint, name):
-    origins, spec, weights = converted(checkpoint(name), Q4)
+def test_calibration_runs_the_same_model(family_checkpoint, name):
+    origins, spec, weights = converted(family_checkpoint(name), Q4)
     with ThreadPoolExecutor(1) as pool:
         observer = observe(origins, spec, weights, [IDS[:200]], pool)
         evidence = next(observer)
         for matrix in (matrix for layer in weights.layers for matrix in layer):
             evidence = observer.send(origins.matrices[matrix].read(range(matrix.rows)))
-    last = reference_model(checkpoint(name)).model(torch.tensor([IDS[:200]])).last_hidden_state[0].numpy()
+    last = reference_model(family_checkpoint(name)).model(torch.tensor([IDS[:200]])).last_hidden_state[0].numpy()
     np.testing.assert_allclose(evidence.moments, last.T @ last / len(last), atol=1e-3)
 
 
@@ -122,15 +114,15 @@ def test_aquila_is_llama(tiny_checkpoint, checkpoint_copy):
     assert tensors_of(checkpoint_copy) == tensors_of(tiny_checkpoint)
 
 
-def test_a_gemma_that_also_sees_gives_its_text_model(checkpoint, tmp_path):
-    text = reference_model(checkpoint("gemma3_text"))
+def test_a_gemma_that_also_sees_gives_its_text_model(family_checkpoint, tmp_path):
+    text = reference_model(family_checkpoint("gemma3_text"))
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = AutoConfig.for_model("gemma3", text_config=text.config.to_dict(), vision_config=vision)
     whole = AutoModelForCausalLM.from_config(config)
     whole.model.language_model.load_state_dict(text.model.state_dict())
     for original_names in True, False:
         whole.save_pretrained(folder := tmp_path / str(original_names), save_original_format=original_names)
-        assert tensors_of(folder) == tensors_of(checkpoint("gemma3_text"))
+        assert tensors_of(folder) == tensors_of(family_checkpoint("gemma3_text"))
 
 
 def test_rows_past_the_tokenizer_are_never_sampled(tiny_checkpoint, tmp_path):

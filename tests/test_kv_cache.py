@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import kilnlm
 from checkpoints import make_checkpoint
-from family_cases import FAMILIES, POSITIONS
+from family_cases import POSITIONS
 from kilnlm.cli import main
 from kilnlm.tuning.variants import with_variants
 from kilnlm_compile.pipeline import compile_model
@@ -27,20 +27,10 @@ USUAL = "qwen3"
 
 
 @pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    @functools.cache
-    def make(name):
-        config = FAMILIES[name].config | {"max_position_embeddings": POSITIONS}
-        return make_checkpoint(tmp_path_factory.mktemp(name) / "checkpoint", model_type=name, **config)
-
-    return make
-
-
-@pytest.fixture(scope="module")
-def artifact(checkpoint):
+def artifact(family_checkpoint):
     @functools.cache
     def make(name, target):
-        folder = checkpoint(name)
+        folder = family_checkpoint(name)
         return compile_model(folder, folder.with_name(target), quant="f16", kv_cache="q8", targets=[target])
 
     return make
@@ -63,9 +53,9 @@ def logits_after(model, ids):
         for device in ("cpu", "webgpu")
     ],
 )
-def test_logits_match_in_prefill_and_decoding(checkpoint, artifact, name, device):
+def test_logits_match_in_prefill_and_decoding(family_checkpoint, artifact, name, device):
     """On the GPU, loading also checks each kernel against the plan's own figures."""
-    expected = logits_of(reference_model(checkpoint(name)), IDS)
+    expected = logits_of(reference_model(family_checkpoint(name)), IDS)
     with kilnlm.load(artifact(name, device).folder, device=device) as model:
         assert error(model.logits(IDS), expected) < TOLERANCE
         for end in 599, 600, 590, 50, 51:
@@ -86,8 +76,8 @@ def test_a_large_key_bias_in_slow_pairs_costs_no_accuracy(tmp_path, device):
 
 
 @thorough
-def test_logits_match_on_emulated_cuda(checkpoint, artifact, monkeypatch, tmp_path):
-    compiled, expected = artifact(USUAL, "cuda"), logits_of(reference_model(checkpoint(USUAL)), IDS[:50])
+def test_logits_match_on_emulated_cuda(family_checkpoint, artifact, monkeypatch, tmp_path):
+    compiled, expected = artifact(USUAL, "cuda"), logits_of(reference_model(family_checkpoint(USUAL)), IDS[:50])
     EmulatedDriver(emulator := Emulator(tmp_path), monkeypatch)
     emulator.precompile([each["source"] for each in with_variants(compiled.plan("cuda"), {})["kernels"].values()])
     with kilnlm.load(compiled.folder, device="cuda", portable=True) as model:
@@ -118,7 +108,7 @@ def test_a_sequence_goes_on_from_a_copy_of_a_shared_page(artifact):
         np.testing.assert_array_equal(model.engine.last_logits(), alone)
 
 
-def test_inspect_foretells_and_reports_it(checkpoint, artifact, capsys):
+def test_inspect_foretells_and_reports_it(family_checkpoint, artifact, capsys):
     def inspect(*arguments):
         capsys.readouterr()
         assert main(["inspect", *map(str, arguments), "--json"]) == 0
@@ -126,7 +116,7 @@ def test_inspect_foretells_and_reports_it(checkpoint, artifact, capsys):
 
     actual, estimate = (
         inspect(artifact(USUAL, "cpu").folder),
-        inspect(checkpoint(USUAL), "--quant=f16", "--kv-cache=q8"),
+        inspect(family_checkpoint(USUAL), "--quant=f16", "--kv-cache=q8"),
     )
     assert actual["spec"]["kv_cache"] == estimate["spec"]["kv_cache"] == "q8"
     assert actual["targets"]["cpu"]["memory_bytes"] == estimate["targets"]["cpu"]["memory_bytes"]
@@ -150,8 +140,8 @@ def test_a_checkpoint_is_cached_once_for_each_format(tiny_checkpoint, tmp_path, 
     assert sorted(spec.get("kv_cache", "f16") for spec in specs) == ["f16", "q8"]
 
 
-def test_a_format_that_cannot_be_had_is_refused(checkpoint, artifact, tmp_path, capsys):
-    source, compiled = checkpoint(USUAL), artifact(USUAL, "cpu").folder
+def test_a_format_that_cannot_be_had_is_refused(family_checkpoint, artifact, tmp_path, capsys):
+    source, compiled = family_checkpoint(USUAL), artifact(USUAL, "cpu").folder
     for arguments, message in [
         (["compile", source, "-o", tmp_path / "out", "--kv-cache=q4"], "no KV cache format 'q4'. Choose from f16, q8"),
         (["inspect", source, "--kv-cache="], "no KV cache format ''"),

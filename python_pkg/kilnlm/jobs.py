@@ -2,10 +2,12 @@
 
 from collections import deque
 from collections.abc import Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING
 
 from kilnlm.errors import KilnError
 from kilnlm.kv_cache import Lease
+from kilnlm.options import in_range
 from kilnlm.plan import MAX_TOP_LOGPROBS
 from kilnlm.sampling import Draw, Request, Sampler, Sampling
 from kilnlm.state import HostState
@@ -86,11 +88,11 @@ class Scoring(Job):
     """How likely the model finds each token after the first."""
 
     def __init__(self, tokens: Sequence[int], top: int, vocab_size: int) -> None:
-        if type(top) is not int or not 0 <= top <= MAX_TOP_LOGPROBS:
+        if not in_range(Integral, 0, MAX_TOP_LOGPROBS)(top):
             raise KilnError(f"top must be an integer from 0 to {MAX_TOP_LOGPROBS}, not {top!r}.")
         super().__init__(tokens[:-1])
         self.draws, self._targets, self.ended = list[Draw](), tokens[1:], not self.tokens
-        self.sampler = Sampler(Request(tokens, Sampling(logprobs=True, top_logprobs=top), 0), vocab_size)
+        self.sampler = Sampler(Request(tokens, Sampling(logprobs=True, top_logprobs=int(top)), 0), vocab_size)
 
     def reusable(self) -> list[int]:
         return self.tokens[: len(self.draws)]
