@@ -66,7 +66,7 @@ def test_mapping_in_makes_pages_resident(tmp_path):
 def test_the_processors_features_are_those_that_numpy_finds(monkeypatch):
     needed = {name for isa in ISAS for name in isa.features}
     expected = {name for name in needed if __cpu_features__.get(name)}
-    assert needed == {*features._X86, *features._ARM}
+    assert needed | {"SSE4A"} == {*features._X86, *features._ARM}
     assert features.processor_features() & needed == expected
     monkeypatch.setattr(features, "this_platform", lambda: "windows-x86_64")
     assert features.processor_features() & needed == expected

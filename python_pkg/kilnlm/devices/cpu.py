@@ -134,6 +134,10 @@ class _Pool:
             give_way = ctypes.CDLL(None).sched_yield
         control[native.THREADS], control[native.YIELD] = threads, _address(give_way)
         self._control, self._scratch = address_of(control), address_of(self._memory)
+        # Only AMD has SSE4A. There the hint just spares L3 a copy, but on Intel it bypasses L2 as well.
+        if "SSE4A" in processor_features():
+            for start in range(0, threads * native.SCRATCH_BYTES, native.SCRATCH_BYTES):
+                self._memory[start:].cast("i")[native.STREAMS_PAST_CACHE] = 1
         self._stopped = False
         self._alarms = [threading.Event() for _ in range(threads - 1)]
         for index, alarm in enumerate(self._alarms, 1):

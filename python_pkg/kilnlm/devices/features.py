@@ -1,15 +1,16 @@
-"""The instruction sets that this process may use, by NumPy's names."""
+"""The instruction sets that this process may use, by NumPy's names. It has none for SSE4A, which is only a hint."""
 
 import ctypes
 
 from kilnlm.devices.native import this_platform
 
 # As in glibc's <sys/platform/x86.h>: its number for a leaf of CPUID, a register, and a bit.
-_LEAF_1, _LEAF_7 = range(2)
+_LEAF_1, _LEAF_7, _LEAF_80000001 = range(3)
 _ACTIVE_EBX, _ACTIVE_ECX = 5, 6
 _X86 = {
     "FMA3": (_LEAF_1, _ACTIVE_ECX, 12),
     "F16C": (_LEAF_1, _ACTIVE_ECX, 29),
+    "SSE4A": (_LEAF_80000001, _ACTIVE_ECX, 6),
     "AVX2": (_LEAF_7, _ACTIVE_EBX, 5),
     "AVX512F": (_LEAF_7, _ACTIVE_EBX, 16),
     "AVX512DQ": (_LEAF_7, _ACTIVE_EBX, 17),

@@ -12,6 +12,9 @@ SERVE = "kilnlm_serve"
 
 MAX_BINDINGS = 8
 SCRATCH_BYTES = 4 * 2**20
+# A thread's scratch starts with a cache line of 32-bit settings.
+STREAMS_PAST_CACHE = 0
+"""Whether to prefetch as non-temporal what a step reads only once."""
 
 # A launch is a row of 64-bit words.
 LAUNCH_KERNEL, LAUNCH_GROUPS, LAUNCH_ROWS_PER_GROUP, LAUNCH_FIRST_ROW, LAUNCH_BUFFERS = range(5)

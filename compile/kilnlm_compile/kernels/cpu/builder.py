@@ -28,6 +28,8 @@ from kilnlm_compile.kernels.vectors import (
 )
 
 CACHE_LINE = 64
+# Localities of a prefetch.
+KEEP, NON_TEMPORAL = 3, 0
 # Adding this rounds a float to an integer, and leaves the integer in its low bits.
 ROUNDER = 1.5 * 2**23
 EXP2_TERMS = [math.log(2) ** n / math.factorial(n) for n in range(6)]
@@ -60,9 +62,9 @@ class Memory(Array):
         # Negative zero, because LLVM turns a loop that stores plain zeros into a call to `memset`.
         self.store(offset, splat(-0.0, floats))
 
-    def prefetch(self, offset: Expr) -> None:
+    def prefetch(self, offset: Expr, locality: int = KEEP) -> None:
         address = tirx.address_of(self.load(offset, 1))
-        self._builder.emit(tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 3, 1)))
+        self._builder.emit(tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, locality, 1)))
 
     def _index(self, offset: Expr, lanes: int) -> Expr:
         return offset + self._start if lanes == 1 else tirx.Ramp(offset + self._start, 1, lanes)
@@ -78,7 +80,7 @@ class CpuBuilder(Builder):
         self.isa, self.lanes = isa, isa.lanes
         self.first_row = tirx.Var("first_row", "int32")
         self._scratch = self._declare("scratch", "float32")
-        self._scratch_used = 0
+        self._scratch_used = CACHE_LINE // 4
 
     def function(self, name: str, template: Template, bindings: Sequence[str]) -> Any:
         first, end = tirx.Var("first", "int32"), tirx.Var("end", "int32")
@@ -105,6 +107,10 @@ class CpuBuilder(Builder):
         if self._scratch_used * 4 > SCRATCH_BYTES:
             raise KilnError("This model's rows, or its groups of query heads, are too large for the CPU's kernels.")
         return self.memory_type(self, self._scratch, start=start)
+
+    def setting(self, index: int) -> Expr:
+        """One of the runtime's, which lie at the start of the scratch."""
+        return self.let(bitcast("int32", Array(self, self._scratch)[index]))
 
     def opaque(self, value: int) -> Expr:
         """An int32 that LLVM cannot see to be constant."""

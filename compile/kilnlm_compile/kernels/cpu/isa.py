@@ -35,6 +35,8 @@ class Isa:
     """Whether `dot` takes each four inputs as two words of int16: the even columns, then the odd ones."""
     side_by_side: int = 1
     """How many vectors of streaming rows a matrix product hands to `dots` at once."""
+    streams_past_cache: bool = False
+    """Whether kernels heed the runtime's setting of that name. It pays on Zen with AVX2, and is untried elsewhere."""
     llvm_options: tuple[str, ...] = ()
 
     def dots(self, k: Builder, format: Format, products: Sequence[Operands]) -> list[Expr]:
@@ -173,7 +175,9 @@ AVX512_VNNI = Isa(
     dot=_accumulating("x86.avx512.vpdpbusd.512"),
     unsigned_bytes=True,
 )
-AVX2 = _Avx2("avx2", "x86_64", 8, 16, *_AVX2, _avx2_signed_dot, side_by_side=2, llvm_options=_KEEP_ORDER)
+AVX2 = _Avx2(
+    "avx2", "x86_64", 8, 16, *_AVX2, _avx2_signed_dot, side_by_side=2, streams_past_cache=True, llvm_options=_KEEP_ORDER
+)
 NEON_DOT = Isa(
     "neondot", "arm64", 4, 32, ("+neon", "+dotprod"), ("ASIMD", "ASIMDDP"), _accumulating("aarch64.neon.sdot")
 )

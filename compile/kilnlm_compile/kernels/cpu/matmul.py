@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 
+from kilnlm.devices.native import STREAMS_PAST_CACHE
 from kilnlm_compile.formats import CHUNKS, F16, GROUP, TILE
 from kilnlm_compile.kernels.builder import Cell
 from kilnlm_compile.kernels.codes import chunk_codes, words_of_chunk
-from kilnlm_compile.kernels.cpu.builder import CACHE_LINE, CpuBuilder, Memory
+from kilnlm_compile.kernels.cpu.builder import CACHE_LINE, KEEP, NON_TEMPORAL, CpuBuilder, Memory
 from kilnlm_compile.kernels.cpu.isa import MOST_OFFSETS
 from kilnlm_compile.kernels.cpu.prepare import INPUTS_AT, OFFSETS_AT, SCALE_AT, TOKEN_BLOCK, Records
 from kilnlm_compile.kernels.linear import Linear
@@ -112,8 +113,20 @@ class MatMul:
         return range(0, GROUP, CHUNKS if self.op.format == F16 else GROUP)
 
     def _prefetch(self, k: CpuBuilder, block: Expr) -> None:
-        for offset in range(0, self.op.format.block_words, CACHE_LINE // 4):
-            k.memory("weights", "uint32").prefetch(block + offset)
+        """One token reads each weight once, so on some processors the caches need not keep it."""
+
+        def lines(locality: int) -> None:
+            for offset in range(0, self.op.format.block_words, CACHE_LINE // 4):
+                k.memory("weights", "uint32").prefetch(block + offset, locality)
+
+        if not (self.single and k.isa.streams_past_cache):
+            lines(KEEP)
+            return
+        streams = k.setting(STREAMS_PAST_CACHE)
+        with k.when(streams != 0):
+            lines(NON_TEMPORAL)
+        with k.when(streams == 0):
+            lines(KEEP)
 
     def _unpack(self, k: CpuBuilder, block: Expr, start: Expr, part: int) -> list[Expr]:
         """Eight vectors of the rows from `start`, followed by their scales if the format has them.

@@ -9,7 +9,7 @@ from tvm_ffi import structural_map
 
 from kilnlm_compile.formats import Q4, Q8, Format
 from kilnlm_compile.kernels.builder import Builder, Template
-from kilnlm_compile.kernels.cpu.builder import CpuBuilder, Memory
+from kilnlm_compile.kernels.cpu.builder import KEEP, CpuBuilder, Memory
 from kilnlm_compile.kernels.cpu.isa import Dot, Isa, intrinsic, sum_runs
 from kilnlm_compile.kernels.vectors import Expr, bitcast, convert, join, lanes_of, pick, select, splat, total, unsigned
 
@@ -20,7 +20,7 @@ DROPPED_BITS = 23 - 10
 
 
 class WasmMemory(Memory):
-    def prefetch(self, offset: Expr) -> None:
+    def prefetch(self, offset: Expr, locality: int = KEEP) -> None:
         """There is no such instruction."""
 
     def _index(self, offset: Expr, lanes: int) -> Expr:
