@@ -46,7 +46,7 @@ def converted(folder, format=F16):
     source = locate(str(folder))
     spec = read_spec(source.config)
     weights = describe_weights(spec, format)
-    return map_tensors(source.family_checkpoint(), spec, weights), spec, weights
+    return map_tensors(source.checkpoint(), spec, weights), spec, weights
 
 
 def cases():
